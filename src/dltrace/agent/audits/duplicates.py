@@ -1,0 +1,30 @@
+"""Evidence that two ranks train on the same data."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+from zlib import crc32
+
+from dltrace.agent import recorder, samples
+from dltrace.agent.audits import holdings
+from dltrace.agent.patching import shielded
+from dltrace.journal import events
+
+BATCHES = 2
+
+
+@shielded
+def fingerprint(dataset: Any) -> int:
+    """Differs between ranks that each hold their own shard, so that equal indices mean different samples."""
+    total = 1
+    for _, value in holdings.walk(dataset):
+        content = samples.content_of(value)
+        size = len(value) if type(value) in (list, tuple, dict) else value if type(value) is range else 0
+        total = crc32(content or f"{type(value).__name__} {size}".encode(), total)
+    return total
+
+
+def record_indices(loader: int, batches: list[list[int]]) -> None:
+    if recorder.is_distributed and (indices := [index for batch in batches for index in batch][:64]):
+        recorder.journal.emit(events.FirstSamples(monotonic(), loader, indices))

@@ -1,0 +1,108 @@
+"""Runs the audits around the first batches of a loader's first epoch, and then gets out of the way."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any, ClassVar
+
+from dltrace.agent import failures, recorder, samples
+from dltrace.agent.audits import files, holdings
+from dltrace.agent.audits.generators import Generators, is_generator
+from dltrace.agent.patching import hide_frame, shielded
+from dltrace.journal import events
+
+_WATCHED_BATCHES = 2
+_MAX_CHECKSUMS, _CHECKSUM_SECONDS = 512, 0.02
+_MAX_TRAINER_AUDITS = 8
+
+
+class Audit:
+    is_wanted = False  # in a worker
+    usual_structure = ""  # of a sample that was collated without error
+    _inherited: ClassVar[dict[int, int]] = {}
+    _trainer_audits = 0
+
+    @classmethod
+    def note_inherited_files(cls) -> None:
+        cls._inherited = files.inherited() if cls.is_wanted else {}
+
+    @classmethod
+    @shielded
+    def if_due(cls, fetcher: Any) -> Audit | None:
+        if recorder.journal.role == "worker":
+            wanted, cls.is_wanted = cls.is_wanted, False
+        else:
+            cls._trainer_audits += 1
+            wanted = cls._trainer_audits <= _MAX_TRAINER_AUDITS
+        return cls(fetcher) if wanted else None
+
+    def __init__(self, fetcher: Any) -> None:
+        self._in_worker = recorder.journal.role == "worker"
+        held = list(holdings.walk(fetcher.dataset, fetcher.collate_fn)) if self._in_worker else []
+        self._files = files.SharedFiles(self._inherited, held)
+        self._generators = Generators([each for each in held if is_generator(each[1])]) if self._in_worker else None
+        self._is_iterable = hasattr(fetcher, "dataset_iter")
+        self._wants_checksums = self._is_iterable and (self._in_worker or recorder.is_distributed)
+        self._batches, self._spent, self._recorded = 0, 0.0, 0
+        self._checksums: list[int] = []
+        self._collate: Any = None
+
+    @shielded
+    def before(self, fetcher: Any) -> None:
+        self._collate = collate = fetcher.collate_fn
+        is_batched = fetcher.auto_collation
+
+        def look_then_collate(loaded: Any) -> Any:
+            batch = loaded if is_batched and type(loaded) is list else [loaded]
+            structure = self._look_at(batch)
+            try:
+                collated = collate(loaded)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            Audit.usual_structure = structure or ""
+            return collated
+
+        fetcher.collate_fn = look_then_collate
+        if self._batches < _WATCHED_BATCHES:
+            self._files.before_batch()
+
+    @shielded
+    def _look_at(self, batch: list[Any]) -> str:
+        start = monotonic()
+        for sample in batch if self._wants_checksums else ():
+            checksum = samples.checksum(sample)
+            if checksum is not None:
+                self._checksums.append(checksum)
+            if checksum is None or len(self._checksums) >= _MAX_CHECKSUMS or self._spent > _CHECKSUM_SECONDS:
+                self._wants_checksums = False
+                break
+        self._spent += monotonic() - start
+        return samples.structure(batch[0])[:300] if batch else ""
+
+    def after(self, fetcher: Any) -> bool:
+        """True once there is nothing more to watch."""
+        fetcher.collate_fn, self._collate = self._collate or fetcher.collate_fn, None
+        self._batches += 1
+        self._record()
+        return self._batches >= _WATCHED_BATCHES and not self._wants_checksums
+
+    @shielded
+    def _record(self) -> None:
+        journal = recorder.journal
+        if self._batches <= _WATCHED_BATCHES:
+            self._files.after_batch()
+            if self._generators:
+                self._generators.after_batch()
+        if self._batches == 1 and self._in_worker:
+            paths = list(dict.fromkeys(mapping.path for mapping in failures.data_mappings()))
+            if paths:
+                journal.emit(events.MappedFiles(monotonic(), paths[:8]))
+        if self._batches == _WATCHED_BATCHES:
+            self._files.close()
+            if self._generators:
+                self._generators.record()
+        # In pieces, since the worker may end at any batch.
+        if fresh := self._checksums[self._recorded :]:
+            self._recorded = len(self._checksums)
+            journal.emit(events.FirstSamples(monotonic(), None, fresh))

@@ -1,0 +1,65 @@
+"""Follows the random generators that a dataset can reach, without drawing from any of them."""
+
+from __future__ import annotations
+
+import copy
+import random
+import sys
+from time import monotonic
+from typing import Any
+from zlib import crc32
+
+from dltrace.agent import recorder
+from dltrace.journal import events
+
+_MAX_GENERATORS = 8
+_WINDOW = 20_000  # draws within which a later state counts as a continuation
+
+
+def is_generator(value: Any) -> bool:
+    kind = type(value)
+    is_numpy = kind.__module__.startswith("numpy.random") and kind.__name__ in ("Generator", "RandomState")
+    return is_numpy or kind is random.Random or (kind is sys.modules["torch"].Generator and value.device.type == "cpu")
+
+
+def _global_generators() -> list[tuple[str, Any]]:
+    found = [("random", vars(random)["_inst"]), ("torch.default_generator", sys.modules["torch"].default_generator)]
+    if "numpy.random" in sys.modules:
+        found.append(("numpy.random", sys.modules["numpy.random"].mtrand._rand))
+    return found
+
+
+def _clone(generator: Any) -> Any:
+    if hasattr(generator, "initial_seed"):
+        return type(generator)().set_state(generator.get_state())
+    return copy.deepcopy(getattr(generator, "_bit_generator", generator))
+
+
+def _draws(state: Any, count: int) -> bytes:
+    """The next numbers from a copy of a state."""
+    clone = _clone(state)
+    if isinstance(clone, random.Random):
+        return clone.getrandbits(32 * count).to_bytes(4 * count, "little")
+    if hasattr(clone, "random_raw"):
+        return bytes(clone.random_raw(count).tobytes())
+    torch = sys.modules["torch"]
+    return bytes(torch.empty(count, dtype=torch.uint8, device="cpu").random_(generator=clone).tolist())
+
+
+class Generators:
+    def __init__(self, held: list[tuple[str, Any]]) -> None:
+        found = {id(value): (path, value) for path, value in [*held[:_MAX_GENERATORS], *_global_generators()]}
+        self._followed = [(path, value, [_clone(value)]) for path, value in found.values()]
+
+    def after_batch(self) -> None:
+        for _, generator, states in self._followed:
+            states.append(_clone(generator))
+
+    def record(self) -> None:
+        for path, generator, states in self._followed:
+            next_draws = [_draws(state, 8) for state in states]
+            if len(set(next_draws)) == len(states) == 3:  # each batch drew from it
+                continued = next_draws[1] in _draws(states[0], _WINDOW)
+                digests = [crc32(each) for each in next_draws]
+                use = events.GeneratorUse(monotonic(), path, type(generator).__name__, digests, continued)
+                recorder.journal.emit(use)

@@ -1,0 +1,56 @@
+"""Finds cyclic garbage as the collector would, but frees nothing and runs no finalizer."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+from typing import Any
+
+_CHUNK = 20_000
+
+
+def _reference_counts(objects: list[Any]) -> list[int]:
+    return list(map(sys.getrefcount, objects))
+
+
+_OWN_REFERENCES = _reference_counts([[]])[0]
+
+
+def unreachable(objects: list[Any]) -> list[Any]:
+    """Those of `objects` that only each other keep alive. The list must be the caller's only hold on them."""
+    counts = _reference_counts(objects)
+    from_within: collections.Counter[int] = collections.Counter()
+    for start in range(0, len(objects), _CHUNK):
+        from_within.update(map(id, gc.get_referents(*objects[start : start + _CHUNK])))
+    within = from_within.get
+    reached, remaining = [], {}
+    for candidate, count in zip(objects, counts, strict=True):
+        if count - _OWN_REFERENCES > within(id(candidate), 0):
+            reached.append(candidate)
+        else:
+            remaining[id(candidate)] = candidate
+    while reached:
+        chunk, reached[-_CHUNK:] = reached[-_CHUNK:], []
+        reached.extend(remaining.pop(key) for key in map(id, gc.get_referents(*chunk)) if key in remaining)
+    return list(remaining.values())
+
+
+def young_objects() -> list[Any]:
+    # In this order, or the first list would be among the second's objects.
+    return gc.get_objects(0) + gc.get_objects(1)
+
+
+def untracked_parts(garbage: list[Any], is_plain: Any) -> list[Any]:
+    """What only the garbage holds among the objects that the collector ignores, such as native handles."""
+    found: list[Any] = []
+    holders = garbage
+    while holders:
+        held = [each for each in gc.get_referents(*holders) if not (gc.is_tracked(each) or is_plain(each))]
+        from_garbage = collections.Counter(map(id, held))
+        held = list({id(each): each for each in held}.values())
+        counts = _reference_counts(held)
+        pairs = zip(held, counts, strict=True)
+        holders = [each for each, count in pairs if count - _OWN_REFERENCES <= from_garbage[id(each)]]
+        found += holders
+    return found

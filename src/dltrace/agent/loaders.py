@@ -1,0 +1,81 @@
+"""Describes a DataLoader once, however often the program rebuilds it."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+
+from dltrace.agent import recorder, stacks
+from dltrace.agent.audits import duplicates
+from dltrace.frames import Frame
+from dltrace.journal import events
+
+_SETTINGS = ("drop_last", "persistent_workers", "prefetch_factor", "pin_memory", "timeout", "in_order")
+_MAX_LOADERS = 200  # past this, loaders that differ only in length share a description
+
+
+class Known:
+    def __init__(self, number: int) -> None:
+        self.id = number
+        self.epochs = self.batches = 0
+
+
+_known: dict[tuple[Any, ...], Known] = {}
+recorder.on_fork.append(_known.clear)
+
+
+def base_dataset(dataset: Any) -> Any:
+    while type(dataset).__name__ == "Subset" and hasattr(dataset, "indices"):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _name(value: Any) -> str | None:
+    return None if value is None else str(getattr(value, "__name__", type(value).__name__))
+
+
+def _length(loader: Any) -> int | None:
+    """Only a map-style dataset under one of torch's samplers is asked, since those ask it too."""
+    asks = type(loader.sampler).__name__ in ("SequentialSampler", "RandomSampler", "DistributedSampler")
+    return len(loader.dataset) if asks and hasattr(type(loader.dataset), "__len__") else None
+
+
+def _start_method(loader: Any) -> str:
+    import multiprocessing
+
+    context = loader.multiprocessing_context or multiprocessing
+    return str(context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0])
+
+
+def identify(loader: Any, site: Frame | None) -> Known:
+    dataset, iterable = base_dataset(loader.dataset), loader._dataset_kind == 1
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    batch_size = batch_size if isinstance(batch_size, int) else None
+    settings = {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
+    settings["sampler"] = None if iterable else _name(getattr(loader.batch_sampler, "sampler", loader.sampler))
+    settings["batch_sampler"] = _name(loader.batch_sampler)
+    settings["collate_fn"], settings["worker_init_fn"] = _name(loader.collate_fn), _name(loader.worker_init_fn)
+    settings["start_method"] = _start_method(loader) if loader.num_workers else None
+    length = None if iterable else _length(loader)
+    key = (type(dataset).__name__, batch_size, loader.num_workers, site, str(settings))
+    key = (*key, length) if len(_known) < _MAX_LOADERS else key[:4] if len(_known) < 2 * _MAX_LOADERS else key[:1]
+    if key not in _known:
+        _known[key] = known = Known(len(_known) + 1)
+        method = getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
+
+        recorder.journal.emit(
+            events.Loader(
+                monotonic(),
+                known.id,
+                type(dataset).__name__,
+                iterable,
+                length,
+                batch_size,
+                loader.num_workers,
+                settings,
+                site,
+                stacks.definition_site(method),
+                (duplicates.fingerprint(loader.dataset) or 0) if recorder.is_distributed and not iterable else 0,
+            )
+        )
+    return _known[key]

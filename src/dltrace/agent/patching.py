@@ -1,0 +1,98 @@
+"""Reversible patches, and the rule that a probe's own error never reaches the program."""
+
+from __future__ import annotations
+
+import functools
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from dltrace.agent import recorder
+
+Function = Callable[..., Any]
+Installer = Callable[[Any], None]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_patches: list[tuple[Any, str, Any]] = []
+
+
+def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Replace `owner.name` by `wrap(original)`, once."""
+    original = getattr(owner, name)
+    if not any(patched is owner and attribute == name for patched, attribute, _ in _patches):
+        _patches.append((owner, name, vars(owner).get(name)))
+        wrapper = functools.wraps(original)(wrap(original))
+        if isinstance(owner, type(signal)):
+            # pickle finds a function by its module and name, and must find this very object there.
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        setattr(owner, name, wrapper)
+
+
+def undo(keep: int = 0) -> None:
+    while len(_patches) > keep:
+        owner, name, original = _patches.pop()
+        if original is None:
+            delattr(owner, name)  # it was inherited
+        else:
+            setattr(owner, name, original)
+
+
+def all_or_nothing(probe: str, install: Installer) -> Installer:
+    """A seam that this torch lacks turns off the one probe that needs it."""
+
+    def guarded(module: Any) -> None:
+        before = len(_patches)
+        try:
+            install(module)
+        except Exception as error:
+            undo(before)
+            recorder.probe_off(probe, f"{type(error).__name__}: {error}")
+
+    return guarded
+
+
+def absorb(error: Exception) -> None:
+    """Note an error that a probe caught, unless it is the program's own.
+
+    A signal handler, such as torch's for SIGCHLD, raises at any bytecode, so also inside a probe.
+    """
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in functions}
+    trace, place = error.__traceback__, "probe"
+    while trace:
+        code = trace.tb_frame.f_code
+        if code in codes:
+            raise error
+        if (module := trace.tb_frame.f_globals.get("__name__", "")).startswith("dltrace."):
+            place = f"{module.rpartition('.')[2]}.{code.co_name}"
+        trace = trace.tb_next
+    recorder.probe_off(place, f"{type(error).__name__}: {error}")
+
+
+def shielded(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
+    @functools.wraps(function)
+    def shield(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            absorb(error)
+            return None
+
+    return shield
+
+
+def hide_frame(error: BaseException) -> None:
+    """Drop the calling wrapper from a traceback, before a bare `raise`. Python 3.10 puts it back."""
+    if error.__traceback__:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+def compile_check() -> Function:
+    """torch's own test for "this code is being traced", which a wrapper must pass before it touches a clock."""
+    torch = sys.modules["torch"]
+    newer = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
+    check: Function = newer or getattr(torch._utils, "is_compiling", bool)
+    return check

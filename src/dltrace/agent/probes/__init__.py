@@ -1,0 +1,1 @@
+"""One file a probe. `agent/start.py` lists them."""

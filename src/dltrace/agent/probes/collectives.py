@@ -1,0 +1,282 @@
+"""Collectives, caught at `ProcessGroup`'s methods, which aliases and libraries cannot bypass."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from time import monotonic
+from typing import Any
+from zlib import crc32
+
+from dltrace.agent import failures, recorder, stacks
+from dltrace.agent.patching import Function, absorb, hide_frame, patch, shielded
+from dltrace.agent.probes import phases
+from dltrace.agent.probes.loader import position
+from dltrace.frames import Frame, is_users
+from dltrace.journal import events, records
+from dltrace.journal.records import AWAITS_LAST, BACKWARD_SINCE, COLLECTIVE_DIGEST, COLLECTIVE_SINCE, PROGRESS_SINCE
+
+# A method's operation, the argument that holds this rank's tensors, and the one whose size all ranks must share.
+_METHODS: dict[str, tuple[str, int | None, int | None]] = {
+    "allreduce": ("all_reduce", 0, 0),
+    "allreduce_coalesced": ("all_reduce", 0, 0),
+    "broadcast": ("broadcast", 0, 0),
+    "reduce": ("reduce", 0, 0),
+    "allgather": ("all_gather", 1, 0),
+    "allgather_coalesced": ("all_gather", 1, 0),
+    "allgather_into_tensor_coalesced": ("all_gather", 1, 0),
+    "all_gather_single": ("all_gather", 1, 0),
+    "all_gather_single_coalesced": ("all_gather", 1, 0),
+    "_allgather_base": ("all_gather", 1, 0),
+    "reduce_scatter": ("reduce_scatter", 0, 1),
+    "reduce_scatter_single": ("reduce_scatter", 0, 1),
+    "reduce_scatter_single_coalesced": ("reduce_scatter", 0, 1),
+    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 0, 1),
+    "_reduce_scatter_base": ("reduce_scatter", 0, 1),
+    "gather": ("gather", 1, 1),
+    "scatter": ("scatter", 0, 0),
+    "alltoall": ("all_to_all", 1, None),
+    "alltoall_base": ("all_to_all", 1, None),
+    "all_to_all_single": ("all_to_all", 1, None),
+    "barrier": ("barrier", None, None),
+    "monitored_barrier": ("barrier", None, None),
+    "send": ("send", 0, 0),
+    "recv": ("recv", 0, 0),
+    "recv_anysource": ("recv", 0, 0),
+}
+_MAX_SHAPED_CALLS = 1500  # past this, calls that differ only in shape share a description
+_MAX_CALLS = 2500
+_DIGEST_MASK = (1 << 48) - 1
+
+
+class GroupState:
+    """What is known of a process group, without keeping it alive."""
+
+    def __init__(self, group: Any) -> None:
+        self.id, self.reference = state.groups_seen, weakref.ref(group)
+        state.groups_seen += 1
+        self.numbers: dict[Any, int] = {}
+        self.sequence = self.read_sequence(group)
+        distributed = sys.modules["torch.distributed.distributed_c10d"]
+        world = getattr(distributed, "_world", None)
+        ranks = list((world.pg_group_ranks if world else distributed._pg_group_ranks).get(group, ()))
+        name = str((world.pg_names if world else distributed._pg_names).get(group, f"unnamed {self.id}"))
+        self.ranks = ranks
+        is_world = distributed.is_initialized() and len(ranks) == distributed.get_world_size()
+        recorder.journal.emit(events.Group(monotonic(), self.id, name, [] if is_world else ranks))
+
+    @staticmethod
+    def read_sequence(group: Any) -> int:
+        try:
+            return int(group._get_sequence_number_for_group()) & 0xFFFFFFFF
+        except (RuntimeError, AttributeError):  # a backend that does not count
+            return 0
+
+    def global_rank(self, rank: int) -> int:
+        return self.ranks[rank] if 0 <= rank < len(self.ranks) else rank
+
+
+class _State:
+    def __init__(self) -> None:
+        self.groups: dict[int, GroupState] = {}
+        self.groups_seen = 0
+        self.calls: dict[tuple[Any, ...], tuple[int, int]] = {}
+        self.last_work = 0
+        self.last_handled = 0
+        self.metric = ""
+        self.metric_operations: list[str] = []
+
+
+state = _State()
+
+
+def install(module: Any) -> None:
+    for method, described in _METHODS.items():
+        if method in vars(module.ProcessGroup):
+            patch(module.ProcessGroup, method, lambda original, described=described: _wrap_method(original, *described))  # type: ignore[misc]
+    patch(module.Work, "wait", _wrap_wait)
+    patch(module, "_new_process_group_helper", _wrap_new_group)
+    patch(module, "_update_default_pg", _wrap_default_group)
+    phases.on_timed_step.append(_count_unnamed)
+    recorder.on_fork.append(lambda: vars(state).update(vars(_State())))
+    if module.is_initialized():
+        _record_world(module._get_default_group())
+
+
+def _wrap_new_group(original: Function) -> Function:
+    """Making a group waits for its other members."""
+
+    def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+        cells = recorder.ensure("trainer").cells
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            cells[PROGRESS_SINCE] = monotonic()
+
+    return new_process_group_helper
+
+
+def _wrap_default_group(original: Function) -> Function:
+    def update_default_pg(group: Any) -> None:
+        original(group)
+        if group is not None:
+            _record_world(group)
+
+    return update_default_pg
+
+
+@shielded
+def _record_world(group: Any) -> None:
+    recorder.is_distributed = True
+    backend = group.name() if hasattr(group, "name") else ""
+    recorder.ensure("trainer").emit(events.Distributed(monotonic(), group.rank(), group.size(), backend))
+
+
+def group_state(group: Any) -> GroupState:
+    known = state.groups.get(id(group))
+    if known is None or known.reference() is not group:
+        known = state.groups[id(group)] = GroupState(group)
+    return known
+
+
+@shielded
+def _count_unnamed() -> None:
+    """Functional and compiled collectives bypass Python. The backend's count shows how many there were."""
+    distributed = sys.modules["torch.distributed.distributed_c10d"]
+    if not recorder.is_distributed or state.groups_seen > 60_000:
+        return
+    for group in list(distributed._world.pg_map if hasattr(distributed, "_world") else distributed._pg_map)[:32]:
+        known = group_state(group)
+        _note_unnamed(known, known.read_sequence(group))
+
+
+def _note_unnamed(known: GroupState, sequence: int) -> None:
+    missed, known.sequence = sequence - known.sequence, sequence
+    if missed > 0:
+        call, _ = _describe_call((known.id, records.UNNAMED, None, None, None, 0, "", None))
+        recorder.journal.rings[records.Collective](
+            monotonic(), call, 0, sequence - missed, missed, position.epoch, position.batch
+        )
+
+
+def _describe_call(key: tuple[Any, ...]) -> tuple[int, int]:
+    """A call's number, and a checksum that is the same on every rank."""
+    group, operation, dtype, shape, code, offset, metric, peer = key
+    if key not in state.calls and len(state.calls) >= _MAX_SHAPED_CALLS:
+        shape = None
+        if len(state.calls) >= _MAX_CALLS:
+            code, offset, peer = None, 0, None
+        key = (group, operation, dtype, shape, code, offset, metric, peer)
+    if key not in state.calls:
+        site = None
+        if code is not None:
+            line = next((line for start, end, line in code.co_lines() if start <= offset < end), 0)
+            site = Frame(code.co_filename, line or 0, code.co_name)
+        elif operation != records.UNNAMED:
+            site = stacks.call_site()
+        state.calls[key] = len(state.calls) + 1, crc32(f"{operation} {dtype} {peer} {site}".encode(errors="replace"))
+        dtype_name = str(dtype).removeprefix("torch.") if dtype else ""
+        shape = None if shape is None else list(shape)
+        call = events.Call(monotonic(), len(state.calls), group, operation, dtype_name, shape, site, metric, peer)
+        recorder.journal.emit(call)
+    return state.calls[key]
+
+
+def record(group: Any, operation: str, tensor: Any = None, size: int = 0, peer: int | None = None) -> GroupState:
+    known, journal = group_state(group), recorder.journal
+    if (sequence := known.read_sequence(group)) != known.sequence:
+        _note_unnamed(known, sequence)
+    frame: Any = sys._getframe(2)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    # The offset of the call and not its line, which Python works out anew each time.
+    code, offset = (frame.f_code, frame.f_lasti) if frame else (None, 0)
+    dtype, shape = (None, None) if tensor is None else (tensor.dtype, tensor.shape)
+    peer = None if peer is None else known.global_rank(peer)
+    key = (known.id, operation, dtype, shape, code, offset, state.metric, peer)
+    call, checksum = state.calls.get(key) or _describe_call(key)
+    stream = (operation, peer) if operation in records.POINT_TO_POINT else None
+    known.numbers[stream] = number = known.numbers.get(stream, 0) + 1
+    cells = journal.cells
+    cells[PROGRESS_SINCE] = now = monotonic()
+    journal.rings[records.Collective](now, call, number, sequence, size, position.epoch, position.batch)
+    cells[COLLECTIVE_DIGEST] = hash((cells[COLLECTIVE_DIGEST], checksum, size, position.batch)) & _DIGEST_MASK
+    if state.metric:
+        state.metric_operations.append(operation)
+    if (handled := sys.exc_info()[1]) is not None and id(handled) != state.last_handled:
+        # A barrier in a `finally` block can hang the job before the exception is ever printed.
+        state.last_handled = id(handled)
+        if isinstance(handled, Exception) and not isinstance(handled, StopIteration):
+            failures.record("handled", handled, epoch=position.epoch, batch=position.batch)
+    return known
+
+
+def _first_tensor(value: Any) -> Any:
+    while type(value) is list:
+        value = value[0] if value else None
+    return value
+
+
+def _size(value: Any) -> int:
+    return sum(map(_size, value)) if type(value) is list else int(value.numel() * value.element_size())
+
+
+def _peer(operation: str, args: tuple[Any, ...]) -> int | None:
+    if operation in records.POINT_TO_POINT:
+        return args[1] if len(args) > 2 else None  # with two arguments it receives from anyone
+    return getattr(args[-1], "rootRank", None)
+
+
+def _wrap_method(original: Function, operation: str, own: int | None, shared: int | None) -> Function:
+    has_peer = operation in ("send", "recv", "broadcast", "reduce", "gather", "scatter")
+
+    def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+        known = None
+        try:
+            if own is None or len(args) <= max(own, shared or 0):
+                known = record(group, operation)
+            else:
+                size = 0 if shared is None else _size(args[shared])
+                known = record(
+                    group, operation, _first_tensor(args[own]), size, _peer(operation, args) if has_peer else None
+                )
+        except Exception as error:
+            absorb(error)
+        cells = recorder.journal.cells
+        cells[COLLECTIVE_SINCE], cells[AWAITS_LAST] = (start := monotonic()), 1
+        try:
+            work = original(group, *args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            cells[COLLECTIVE_SINCE] = 0
+        state.last_work = id(work)
+        if known is not None:
+            # NCCL leaves send and recv out of this count, and coalesced calls share one number.
+            known.sequence += 1
+        if phases.timer.is_timing and not cells[BACKWARD_SINCE]:
+            phases.timer.collective += monotonic() - start
+        return work
+
+    return collective
+
+
+def _wrap_wait(original: Function) -> Function:
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        cells = recorder.journal.cells
+        cells[COLLECTIVE_SINCE], cells[AWAITS_LAST] = (start := monotonic()), id(work) == state.last_work
+        try:
+            return original(work, *args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            cells[COLLECTIVE_SINCE] = 0
+            if phases.timer.is_timing and not cells[BACKWARD_SINCE]:
+                phases.timer.collective += monotonic() - start
+
+    return wait

@@ -1,0 +1,174 @@
+"""The collectives that DistributedDataParallel issues from C++, and gradients that never reach it."""
+
+from __future__ import annotations
+
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from dltrace.agent import recorder, stacks
+from dltrace.agent.hook import when_imported
+from dltrace.agent.patching import Function, hide_frame, patch, shielded
+from dltrace.agent.probes import collectives, phases
+from dltrace.agent.probes.loader import position
+from dltrace.journal import events, records
+
+_MAX_REPORTS = 50
+
+
+class _Wrapper:
+    def __init__(self, ddp: Any) -> None:
+        self.reference = weakref.ref(ddp)
+        self.buckets = 1  # all-reduces in a complete backward pass
+        self.position = (0, -1)  # of its last backward pass
+
+
+_wrappers: weakref.WeakKeyDictionary[Any, _Wrapper] = weakref.WeakKeyDictionary()  # by reducer
+_pending: dict[int, _Wrapper] = {}
+_reports = 0
+
+
+def install(module: Any) -> None:
+    distributed, torch = sys.modules["torch.distributed"], sys.modules["torch"]
+    patch(distributed.Reducer, "prepare_for_backward", _wrap_prepare)
+    patch(distributed.Reducer, "_rebuild_buckets", _wrap_rebuild)
+    patch(distributed, "_broadcast_coalesced", lambda original: _wrap_blocking(original, "DDP broadcast"))
+    patch(distributed, "_verify_params_across_processes", lambda original: _wrap_blocking(original, "DDP set-up"))
+    patch(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", _wrap_init)
+    when_imported("torch.distributed.algorithms.join", lambda join: patch(join.Join, "__enter__", _wrap_join))
+    recorder.on_fork.append(_pending.clear)
+
+
+def _wrap_init(original: Function) -> Function:
+    def ddp_init_helper(ddp: Any, *args: Any, **kwargs: Any) -> None:
+        original(ddp, *args, **kwargs)
+        _register(ddp)
+
+    return ddp_init_helper
+
+
+@shielded
+def _register(ddp: Any) -> None:
+    _wrappers[ddp.reducer] = _Wrapper(ddp)
+
+
+def _wrap_join(original: Function) -> Function:
+    said = False
+
+    def __enter__(join: Any) -> Any:
+        nonlocal said
+        if not said:
+            said = True
+            recorder.journal.emit(events.JoinUsed(monotonic()))
+        return original(join)
+
+    return __enter__
+
+
+@shielded
+def _catch_up(group: Any) -> int:
+    """How many collectives the backend ran since the last named one. They now count as named."""
+    known = collectives.group_state(group)
+    before, known.sequence = known.sequence, known.read_sequence(group)
+    return known.sequence - before if known.sequence else -1
+
+
+def _wrap_blocking(original: Function, operation: str) -> Function:
+    record = shielded(collectives.record)
+
+    def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+        record(group, operation)
+        cells = recorder.journal.cells
+        cells[records.COLLECTIVE_SINCE], cells[records.AWAITS_LAST] = (start := monotonic()), 1
+        try:
+            return original(group, *args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            cells[records.COLLECTIVE_SINCE] = 0
+            phases.timer.collective += monotonic() - start
+            _catch_up(group)
+
+    return collective
+
+
+def _wrap_prepare(original: Function) -> Function:
+    def prepare_for_backward(reducer: Any, *args: Any, **kwargs: Any) -> None:
+        original(reducer, *args, **kwargs)
+        if (wrapper := _wrappers.get(reducer)) is not None:
+            _pending[id(wrapper)] = wrapper
+            phases.around_backward = _before_backward
+
+    return prepare_for_backward
+
+
+@shielded
+def _before_backward() -> Callable[[], None] | None:
+    phases.around_backward = None
+    wrappers = [(wrapper, ddp) for wrapper in _pending.values() if (ddp := wrapper.reference()) is not None]
+    _pending.clear()
+    for wrapper, ddp in wrappers:
+        collectives.record(ddp.process_group, records.GRADIENT_REDUCTION)
+        wrapper.position = position.epoch, position.batch
+
+    @shielded
+    def after_backward() -> None:
+        groups = {id(ddp.process_group): ddp.process_group for _, ddp in wrappers}
+        reduced = {key: _catch_up(group) for key, group in groups.items()}
+        for wrapper, ddp in wrappers:
+            count = reduced[id(ddp.process_group)] or 0
+            if 0 <= count < wrapper.buckets and not (ddp.find_unused_parameters or ddp.static_graph):
+                missing = [name for name, parameter in _reduced_parameters(ddp) if parameter.grad is None]
+                if missing:
+                    _record_unreduced(wrapper, ddp, missing, raised=False)
+            wrapper.buckets = max(wrapper.buckets, count)
+
+    return after_backward
+
+
+def _reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
+    named = ddp.module.named_parameters()
+    return [(name, each) for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore]
+
+
+def _record_unreduced(wrapper: _Wrapper, ddp: Any, names: list[str], raised: bool) -> None:
+    global _reports
+    _reports += 1
+    if raised or _reports < _MAX_REPORTS:
+        model, forward = type(ddp.module).__name__, stacks.definition_site(type(ddp.module).forward)
+        unreduced = events.Unreduced(
+            monotonic(), model, names[:20], *wrapper.position, stacks.call_site(), forward, raised
+        )
+        recorder.journal.emit(unreduced)
+
+
+def _wrap_rebuild(original: Function) -> Function:
+    """The next forward pass is where DDP notices missing gradients. Once in a run it also broadcasts here."""
+
+    def rebuild_buckets(reducer: Any) -> Any:
+        try:
+            rebuilt = original(reducer)
+        except BaseException as error:
+            _explain_rebuild_error(reducer, error)
+            hide_frame(error)
+            raise
+        if rebuilt and (wrapper := _wrappers.get(reducer)) and (ddp := wrapper.reference()):
+            wrapper.buckets = 1
+            _catch_up(ddp.process_group)
+        return rebuilt
+
+    return rebuild_buckets
+
+
+@shielded
+def _explain_rebuild_error(reducer: Any, error: BaseException) -> None:
+    # Only the reducer knows which gradients it lacks, and it tells only in this message.
+    listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error))
+    if listed and (wrapper := _wrappers.get(reducer)) and (ddp := wrapper.reference()):
+        names = [name for name, _ in _reduced_parameters(ddp)]
+        missing = [names[index] for index in map(int, listed[1].split()) if index < len(names)]
+        _record_unreduced(wrapper, ddp, missing, raised=True)

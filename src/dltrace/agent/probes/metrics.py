@@ -1,0 +1,75 @@
+"""torchmetrics' `compute` and `sync`, and the collectives that they issue."""
+
+from __future__ import annotations
+
+import functools
+from time import monotonic
+from typing import Any
+
+from dltrace.agent import recorder, stacks
+from dltrace.agent.patching import Function, compile_check, hide_frame, patch, shielded
+from dltrace.agent.probes import collectives
+from dltrace.journal import events
+
+_BURST, _PER_SECOND = 20, 1.0  # for each class, so that a metric computed every step cannot crowd out the rest
+_allowance: dict[str, tuple[float, float]] = {}
+
+
+def install(module: Any) -> None:
+    is_compiling = compile_check()
+    patch(module.Metric, "_sync_dist", lambda original: _traced(original, "sync", is_compiling))
+
+    def wrap_wrap_compute(original: Function) -> Function:
+        def wrap_compute(metric: Any, compute: Function) -> Function:
+            plain = original(metric, compute)
+            traced = _traced(lambda _, *args, **kwargs: plain(*args, **kwargs), "compute", is_compiling)
+
+            @functools.wraps(compute)
+            def compute_metric(*args: Any, **kwargs: Any) -> Any:
+                # `forward` computes each batch's own value, without a sync.
+                return traced(metric, *args, **kwargs) if metric._to_sync else plain(*args, **kwargs)
+
+            return compute_metric
+
+        return wrap_compute
+
+    patch(module.Metric, "_wrap_compute", wrap_wrap_compute)
+
+
+def _is_allowed(key: str, now: float) -> bool:
+    left, then = _allowance.get(key, (_BURST, now))
+    left = min(_BURST, left + (now - then) * _PER_SECOND)
+    _allowance[key] = (left - 1 if left >= 1 else left, now)
+    return left >= 1
+
+
+@shielded
+def _begin(name: str, method: str) -> events.MetricCall | None:
+    if not _is_allowed(f"{name}.{method}", now := monotonic()):
+        return None
+    call = events.MetricCall(now, name, method, stacks.call_site(), None)
+    recorder.ensure("trainer").emit(call)
+    return call
+
+
+def _traced(original: Function, method: str, is_compiling: Function) -> Function:
+    def call_metric(metric: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(metric, *args, **kwargs)
+        state, name = collectives.state, type(metric).__name__
+        outer, call, first = state.metric, _begin(name, method), len(state.metric_operations)
+        state.metric = name
+        try:
+            return original(metric, *args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            state.metric = outer
+            if call is not None:
+                operations = state.metric_operations[first:][:50]
+                recorder.journal.emit(call._replace(seconds=monotonic() - call.time, collectives=operations))
+            if not outer:
+                state.metric_operations.clear()
+
+    return call_metric

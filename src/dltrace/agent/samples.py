@@ -1,0 +1,105 @@
+"""Facts about samples and batches that give away none of their content: shapes, sizes and checksums."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from zlib import crc32
+
+_MAX_LEAVES = 256
+_CHECKED_BYTES = 32 * 1024
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = list(itertools.islice(value.values(), _MAX_LEAVES))
+    if isinstance(value, (list, tuple)) and depth < 4:
+        for item in value[:_MAX_LEAVES]:
+            yield from _leaves(item, depth + 1)
+    else:
+        yield value
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "data_ptr") and hasattr(type(value), "is_cuda")
+
+
+def size_in_bytes(batch: Any) -> int:
+    arrays = filter(_is_array, _leaves(batch))
+    return sum(each.numel() * each.element_size() if _is_tensor(each) else each.nbytes for each in arrays)
+
+
+def structure(value: Any, depth: int = 0) -> str:
+    """What a collate function sees of a sample: containers, types and shapes."""
+    if _is_array(value):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, Mapping) and depth < 3:
+        items = itertools.islice(value.items(), 12)
+        return "{" + ", ".join(sorted(f"{_key(key)}: {structure(item, depth + 1)}" for key, item in items)) + "}"
+    if isinstance(value, (list, tuple)) and depth < 3:
+        if len(value) > 6:
+            return f"{len(value)} x {structure(value[0], depth + 1)}"
+        return "(" + ", ".join(structure(item, depth + 1) for item in value) + ")"
+    return type(value).__name__
+
+
+def _key(key: Any) -> str:
+    return key[:30] if isinstance(key, str) and key.isidentifier() else type(key).__name__
+
+
+def odd_one_out(samples: Sequence[Any], known: str) -> tuple[int | None, dict[str, str]]:
+    """The position of the first sample that is built unlike the rest, or unlike a `known` good one."""
+    structures = [structure(sample)[:300] for sample in samples]
+    votes = collections.Counter([*structures, known] if known else structures).most_common()
+    if len(set(structures)) < 2:
+        return None, {}
+    (usual, count), (other, other_count) = votes[:2]
+    if count == other_count or count < len(structures) / 2:
+        return None, {"usual": usual, "varied": other}
+    position = next(position for position, each in enumerate(structures) if each != usual)
+    return position, {"usual": usual, "odd": structures[position]}
+
+
+def checksum(sample: Any) -> int | None:
+    """None where a part cannot be read, since two different samples might then look the same."""
+    total = 0
+    for leaf in itertools.islice(_leaves(sample), _MAX_LEAVES):
+        content = content_of(leaf)
+        if content is None:
+            return None
+        total = crc32(content, total)
+    return total
+
+
+def content_of(leaf: Any) -> bytes | None:
+    if leaf is None or type(leaf) in (bool, int, float):
+        return repr(leaf).encode()
+    if type(leaf) is str:
+        return leaf[:_CHECKED_BYTES].encode(errors="replace")
+    if type(leaf) is bytes:
+        return leaf[:_CHECKED_BYTES]
+    if type(leaf).__name__ == "Tensor" and _is_tensor(leaf):
+        if leaf.device.type != "cpu" or str(leaf.layout) != "torch.strided" or getattr(leaf, "is_nested", False):
+            return None
+        if not leaf.is_contiguous():
+            if leaf.numel() > 1 << 20:
+                return None
+            leaf = leaf.detach().contiguous()
+        return ctypes.string_at(leaf.data_ptr(), min(leaf.numel() * leaf.element_size(), _CHECKED_BYTES))
+    if type(leaf).__module__ == "numpy" and _is_array(leaf) and not (leaf.dtype.hasobject or _is_mapped(leaf)):
+        return bytes(leaf.flat[: _CHECKED_BYTES // 8].tobytes())
+    return None
+
+
+def _is_mapped(array: Any) -> bool:
+    """Reading a mapped file can block, or give SIGBUS."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return type(array).__name__ == "mmap"

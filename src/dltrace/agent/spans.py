@@ -1,0 +1,35 @@
+"""`dltrace.span`: a phase that the user names."""
+
+from __future__ import annotations
+
+from contextlib import ContextDecorator
+from time import monotonic
+
+from dltrace.agent import recorder
+from dltrace.journal import records
+
+
+class Span(ContextDecorator):
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError('dltrace.span takes a name, as in `with dltrace.span("validate"):`')
+        self._name = name
+        self._entered: list[tuple[float, int | None]] = []
+
+    def _recreate_cm(self) -> Span:
+        return Span(self._name)  # a decorated function may run in several threads
+
+    def __enter__(self) -> None:
+        cells, now = recorder.ensure("trainer").cells, monotonic()
+        # While it is open it lives in a cell, where no amount of inner spans can overwrite it.
+        cell = next((cell for cell in records.OPEN_SPAN_CELLS if not cells[cell]), None)
+        if cell is not None:
+            cells[cell], cells[cell + 1] = now, recorder.label(self._name)
+        cells[records.PROGRESS_SINCE] = now
+        self._entered.append((now, cell))
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        journal, (start, cell) = recorder.journal, self._entered.pop()
+        journal.record(records.UserSpan(start, recorder.label(self._name), monotonic() - start, error_type is not None))
+        if cell is not None:
+            journal.cells[cell] = 0

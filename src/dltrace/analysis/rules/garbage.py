@@ -1,0 +1,229 @@
+"""`inherited-garbage`: a forked worker frees, or could free, what only the trainer may."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dltrace.analysis import words
+from dltrace.analysis.findings import INFO, LIKELY, PROVEN, WARNING, Finding, at, in_stack, loader_places
+from dltrace.analysis.rules import hangs, signals
+from dltrace.analysis.timeline import Process, Run
+from dltrace.journal import dumps, events, records
+from dltrace.journal.reader import Journal
+
+_EFFECTS = ("aborts", "hangs", "raises", "acts")
+# Only to name a suspect when no rehearsal has proved one.
+_USUAL_SUSPECTS = ("Event", "ProcessGroup", "Work", "Reducer", "DataLoaderIter", "CUDA tensor", "tensor")
+
+
+class Verdict(NamedTuple):
+    """What freeing one suspect did to a rehearsal."""
+
+    effect: str
+    suspect: events.Suspect | None
+    detail: str
+    worker: Process
+
+
+def _verdicts(journal: Journal, worker: Process) -> Iterator[Verdict]:
+    garbage = journal.last(events.Garbage)
+    suspects = dict(enumerate(garbage.suspects if garbage else []))
+    if journal.count(records.FREEING) and not journal.events(events.Ended):
+        text, suspect = journal.text(), suspects.get(journal.count(records.FREEING) - 1)
+        if fatal := dumps.fatal(text):
+            said = (line.partition("what():")[2].strip() for line in text.splitlines())
+            yield Verdict("aborts", suspect, next(filter(None, said), fatal.reason)[:200], worker)
+        elif dumps.threads(text):  # written when its alarm rang
+            yield Verdict("hangs", suspect, "", worker)
+    for hazard in journal.events(events.Hazard):
+        yield Verdict(hazard.effect, suspects.get(hazard.suspect), hazard.detail, worker)
+
+
+def _siblings(worker: Process) -> list[Process]:
+    family = worker.parent.workers if worker.parent and worker.spawn else [worker]
+    return [
+        each
+        for each in family
+        if each is worker or (each.spawn and worker.spawn and each.spawn.epoch == worker.spawn.epoch)
+    ]
+
+
+def _gravest(workers: list[Process]) -> Verdict | None:
+    verdicts = (
+        verdict for worker in workers for journal in worker.rehearsals for verdict in _verdicts(journal, worker)
+    )
+    return min(
+        verdicts, key=lambda verdict: _EFFECTS.index(verdict.effect) if verdict.effect in _EFFECTS else 9, default=None
+    )
+
+
+def _unproven_suspect(worker: Process) -> events.Suspect | None:
+    journals = [journal for each in _siblings(worker) for journal in (each.journal, *each.rehearsals)]
+    suspects = [
+        suspect for journal in journals for found in journal.events(events.Garbage) for suspect in found.suspects
+    ]
+    usual = (each for name in _USUAL_SUSPECTS for each in suspects if name in each.description)
+    return next(usual, suspects[0] if suspects else None)
+
+
+def _is_in_first_collection(worker: Process) -> bool:
+    """Later collections of a generation meet only what the worker itself made."""
+    journal = worker.journal
+    is_first = journal.count(records.GC_GENERATION) >= journal.count(records.GC_FINISHED)
+    return bool(worker.fork and journal.since(records.GC_SINCE) and is_first)
+
+
+def killed_worker(worker: Process) -> Finding | None:
+    number = signals.fatal_signal(worker)
+    if not (number and worker.fatal and _is_in_first_collection(worker)):
+        return None
+    verdict = _gravest(_siblings(worker))
+    if not verdict or verdict.effect != "aborts":
+        earlier = _gravest(worker.parent.workers if worker.parent else [])
+        suspect = _unproven_suspect(worker)
+        # Without a suspect or CUDA, it may as well have freed something of its own.
+        if not (suspect or (worker.fork and worker.fork.cuda)):
+            return None
+        is_known = earlier and earlier.effect == "aborts" and earlier.suspect
+        verdict = earlier if earlier and is_known else Verdict("", suspect, "", worker)
+    found = _finding(worker, verdict, f"{worker.name} died while freeing {_what(worker, verdict)} that it inherited")
+    found.evidence.insert(
+        0, words.sentence(f"{worker.name} got {words.signal_name(number)} inside the garbage collector")
+    )
+    found.time, found.batch = worker.last_seen, worker.batch_in_flight
+    return found
+
+
+def hung_worker(trainers: list[Process]) -> Finding | None:
+    for worker in hangs.waiting_workers(trainers):
+        since = worker.journal.since(records.GC_SINCE)
+        if not since or not _is_in_first_collection(worker) or worker.last_seen - since < 3:
+            continue
+        verdict = _gravest(_siblings(worker))
+        if not verdict or verdict.effect != "hangs":
+            if not (worker.stacks and worker.stacks.state == "blocked"):
+                continue
+            verdict = Verdict("", _unproven_suspect(worker), "", worker)
+        found = _finding(
+            worker, verdict, f"{worker.name} hangs while freeing {_what(worker, verdict)} that it inherited"
+        )
+        found.evidence.insert(
+            0, f"Its garbage collector has not returned for {words.duration(worker.last_seen - since)}"
+        )
+        found.time, found.batch = since, worker.batch_in_flight
+        return found
+    return None
+
+
+def hazards(run: Run) -> Iterator[Finding]:
+    """The run survived, by luck or by the guard."""
+    for trainer in run.trainers:
+        strays = [(worker, each) for worker in trainer.workers for each in worker.journal.events(events.StrayFinalizer)]
+        verdict = _gravest(trainer.workers)
+        if strays and not (verdict and verdict.effect in _EFFECTS[:3]):
+            worker, stray = strays[0]
+            if suspect := _unproven_suspect(worker):
+                verdict = Verdict("raises", suspect, stray.error, worker)
+        if verdict:
+            yield _hazard(verdict, bool(strays), bool(trainer.node.info.settings.get("guard")))
+
+
+def _hazard(verdict: Verdict, has_happened: bool, is_guarded: bool) -> Finding:
+    worker, what = verdict.worker, _what(verdict.worker, verdict)
+    effect = {"aborts": "abort", "hangs": "hang", "raises": "run a finalizer that fails"}.get(
+        verdict.effect, "run a finalizer"
+    )
+    summary = f"workers of {words.loader(worker.loader)} inherited {what} as garbage, and {effect} if they free it"
+    found = _finding(
+        worker,
+        verdict,
+        f"--guard kept {summary.replace(' inherited ', ' from freeing ').partition(' as garbage')[0]}, which would make them {effect}"
+        if is_guarded
+        else summary,
+    )
+    found.severity, found.time = WARNING, worker.started
+    if is_guarded:
+        found.fix = found.fix.replace(", or run with --guard", " to be safe without the guard")
+    elif has_happened and verdict.effect == "raises":
+        found.evidence.append("A worker did run it")
+    elif verdict.effect == "acts":
+        # The trainer would have done the same to its garbage, only later. It is harm once several processes do it.
+        has_run = any(each.journal.count(records.GC_FINISHED) > 2 for each in _siblings(worker))
+        if not has_run or not verdict.suspect or verdict.suspect.description.startswith("tempfile."):
+            found.severity = INFO
+    else:
+        found.evidence.append(
+            "No worker's collector happened to reach it this time. Any change in allocations can alter that."
+        )
+    return found
+
+
+def _what(worker: Process, verdict: Verdict) -> str:
+    suspect = verdict.suspect
+    if suspect is None:
+        return "an object"
+    description = suspect.description
+    if verdict.effect == "aborts" and worker.fork and worker.fork.cuda:  # only pinned host memory calls CUDA when freed
+        description = description.replace("CPU tensor", "pinned tensor").replace("of a tensor", "of a pinned tensor")
+    description = description if " " in description else suspect.type
+    holder = next(
+        (link.partition(".")[0] for link in suspect.chain[:1] if link[:1].isupper() and "Error" not in link), ""
+    )
+    return f"{'an' if description[0] in 'AEIOUaeiou' else 'a'} {description}" + (f" held by {holder}" if holder else "")
+
+
+def _why(worker: Process, verdict: Verdict) -> Iterator[str]:
+    suspect, trainer = verdict.suspect, worker.parent
+    if suspect is None or trainer is None:
+        return
+    classes = {link.partition(".")[0].removeprefix("frame ") for link in suspect.chain}
+    calls = [
+        each for each in trainer.journal.events(events.MetricCall) if each.collectives and each.time < worker.started
+    ]
+    own = [each for each in calls if each.metric in classes or "Metric" in classes]
+    if sync := (own or calls if "tensor" in suspect.description else own)[-1:]:
+        operations = words.listed(collections.Counter(sync[0].collectives))
+        yield f"Before the fork, {sync[0].metric}.{sync[0].method}() synced its state with {operations}" + (
+            f" at {sync[0].site}" if sync[0].site else ""
+        )
+    if "CUDA tensor" in suspect.description:
+        yield "A tensor that was used on a second stream, as collectives do, calls CUDA when it is freed"
+    elif "pinned" in _what(worker, verdict):
+        yield "A pinned tensor calls CUDA when it is freed after a non_blocking copy"
+    if "DistributedDataParallel" in classes:
+        yield "It belongs to a DistributedDataParallel wrapper that the program dropped"
+    if verdict.effect == "hangs" or "ProcessGroup" in suspect.type:
+        yield "Freeing it waits for threads, and a forked process has none of its parent's"
+    elif verdict.effect in ("aborts", "") and worker.fork and worker.fork.cuda:
+        yield "A forked process cannot use its parent's CUDA context, even to free something"
+
+
+def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
+    suspect, fork = verdict.suspect, worker.fork
+    outcome = {
+        "aborts": f"crashed as it freed this object: {verdict.detail}",
+        "hangs": "hung as it freed this object",
+        "raises": f"ran its finalizer, which raised {verdict.detail}",
+        "acts": f"ran its finalizer, which {verdict.detail}",
+    }.get(verdict.effect)
+    held = " -> ".join([*suspect.chain, suspect.type]) if suspect else ""
+    evidence = [
+        f"Held by a reference cycle: {held}" + (f" ({suspect.copies} such objects)" if suspect.copies > 1 else "")
+        if suspect
+        else "",
+        *_why(worker, verdict),
+        f"A throw-away copy of the worker {outcome}" if outcome else "No rehearsal confirmed which object it was",
+    ]
+    site = fork.site if fork else None
+    places = at("forked here", site) + at("held here", suspect and suspect.site) + loader_places(worker)
+    return Finding(
+        "inherited-garbage",
+        summary,
+        f"Call gc.collect() before {site or 'the loader is iterated'}, or run with --guard. To end it for good, break the cycle.",
+        worker,
+        confidence=PROVEN if outcome else LIKELY,
+        evidence=evidence,
+        places=places + in_stack("was here", worker.fatal.stack if worker.fatal else [])[:1],
+    )

@@ -1,0 +1,260 @@
+"""Hangs within one trainer: `batch-lost`, `worker-stuck`, and `stall` for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dltrace.analysis import words
+from dltrace.analysis.activity import activity, stack_of
+from dltrace.analysis.findings import INFO, LIKELY, POSSIBLE, Finding, at, in_stack, loader_places
+from dltrace.analysis.rules import resources
+from dltrace.analysis.timeline import Process, Run
+from dltrace.frames import Frame, is_users, users_frame
+from dltrace.journal import events, records
+
+_WAITING_FILES = ("/threading.py", "/queue.py", "/concurrent/futures/", "/multiprocessing/", "/asyncio/", "/logging/")
+
+
+def _serving(trainer: Process) -> list[Process]:
+    """The workers of the iterator that the trainer last waited on."""
+    epoch = trainer.epoch
+    workers = [
+        each for each in trainer.workers if not epoch or not each.spawn or each.spawn.loader == epoch.start.loader
+    ]
+    own = [each for each in workers if epoch and each.spawn and each.spawn.epoch == epoch.start.id]
+    return own or workers[-(epoch.loader.workers if epoch and epoch.loader else 0) :]
+
+
+def waiting_workers(trainers: list[Process]) -> Iterator[Process]:
+    """The workers that a trainer is waiting for."""
+    for trainer in trainers:
+        if trainer.journal.since(records.WAIT_SINCE) or trainer.uncaught:
+            yield from _serving(trainer)
+
+
+def lost_batch(trainers: list[Process]) -> Finding | None:
+    for trainer in trainers:
+        was_interrupted = trainer.uncaught and "KeyboardInterrupt" in trainer.uncaught.types
+        if (trainer.journal.since(records.WAIT_SINCE) or was_interrupted) and (found := _lost_batch(trainer)):
+            return found
+    return None
+
+
+def _lost_batch(trainer: Process) -> Finding | None:
+    began = trainer.epoch.start.time if trainer.epoch else 0.0
+    lost = [
+        (each, worker)
+        for worker in _serving(trainer)
+        for each in worker.failures
+        if each.where == "send" and each.time >= began
+    ]
+    if not lost:
+        return None
+    failure, worker = min(lost, key=lambda each: each[0].batch or 0)
+    loader = worker.loader
+    return resources.explain(worker, failure) or Finding(
+        "batch-lost",
+        f"batch {failure.batch} could not be sent from {worker.name}, so the trainer waits for it for ever",
+        "Return only what can be pickled from the dataset and collate_fn: tensors, arrays, numbers, strings and containers of them.",
+        worker,
+        failure.time,
+        evidence=[
+            words.error(failure),
+            f"The batch is {failure.details.get('structure', 'of an unknown shape')}",
+            "The error came on the queue's feeder thread, which drops the batch and tells nobody",
+        ],
+        places=in_stack("raised here", failure.stack)
+        + at("dataset", loader and loader.dataset_site)
+        + loader_places(worker),
+        batch=failure.batch,
+    )
+
+
+def _slowest(workers: list[Process]) -> Process | None:
+    busy = [each for each in workers if each.stage not in ("idle", "ended") or each.journal.since(records.GC_SINCE)]
+    return min(busy, key=lambda each: (each.batch_in_flight or 0, each.worker or 0), default=None)
+
+
+def stuck_worker(trainers: list[Process]) -> Finding | None:
+    waiting = [trainer for trainer in trainers if trainer.journal.since(records.WAIT_SINCE)]
+    workers = [each for each in waiting_workers(waiting) if each.ended is None or each.stacks]
+    worker = _slowest(workers) or next(
+        (each for each in workers if each.stacks and each.stacks.state == "stopped"), None
+    )
+    return _stuck(worker, worker.stacks.time if worker.stacks else worker.last_seen) if worker else None
+
+
+def loader_timeout(trainer: Process, failure: events.Failure) -> Finding | None:
+    if "timed_out" not in failure.details:
+        return None
+    if lost := _lost_batch(trainer):
+        return lost
+    workers = _serving(trainer)
+    worker = _slowest(workers)
+    found = _stuck(worker, failure.time) if worker else None
+    if found is None:  # it finished the batch just too late
+        late = [(each, w) for w in workers for each in w.journal.tail(records.Fetch, 8) if each.batch == failure.batch]
+        if not late:
+            return None
+        fetch, worker = late[-1]
+        found = _stuck(worker, failure.time)
+        found.batch, found.sample = fetch.batch, fetch.slowest if fetch.slowest >= 0 else None
+        what = f"batch {fetch.batch}" if found.sample is None else f"sample {found.sample}"
+        found.summary = words.sentence(f"{worker.name} took {words.duration(fetch.seconds)} over {what}")
+    found.evidence.append(f"The loader's timeout ended the run: {words.error(failure)}")
+    return found
+
+
+def _waits_for_thread(stack: list[Frame], taken: events.Stacks | None) -> bool:
+    python = [frame for frame in stack if frame.line > 0 and frame.file.endswith(".py")]
+    in_futex = bool(taken and "futex" in taken.waits_in)
+    in_lock = any("acquire_lock" in frame.function or "sem_wait" in frame.function for frame in stack)
+    return in_futex or in_lock or bool(python and any(part in python[0].file for part in _WAITING_FILES))
+
+
+def _describe_thread(thread: events.Thread) -> str:
+    frame = users_frame(thread.stack)
+    return f"'{thread.name}'" + (f" in {frame.function}() at {frame}" if frame else "")
+
+
+def _stuck(worker: Process, time: float) -> Finding:
+    doing, taken, loader, fork = activity(worker), worker.stacks, worker.loader, worker.fork
+    stack, sample = stack_of(worker, doing.since or 0), worker.sample_in_flight
+    cpu = [each for each in worker.samples if each.time >= (doing.since or 0)]
+    state = taken.state if taken else ""
+    if not state and len(cpu) > 1:
+        state = "spinning" if cpu[-1].cpu_seconds - cpu[0].cpu_seconds > (cpu[-1].time - cpu[0].time) / 4 else "blocked"
+    inner = next((frame for frame in stack if frame.file.endswith(".py")), None)
+    evidence = [
+        {
+            "blocked": "It is blocked, and uses no CPU"
+            + (f" (in the kernel's {taken.waits_in})" if taken and taken.waits_in else ""),
+            "spinning": "It is spinning: it uses CPU and does not finish",
+            "stopped": "It was stopped by a signal or a debugger",
+        }.get(state, ""),
+        f"The innermost call is {inner.function}() in {inner.file}:{inner.line}"
+        if inner and not is_users(inner.file)
+        else "",
+    ]
+    which = "this batch" if sample is None else f"sample {sample}"
+    fix = {
+        "spinning": f"Check why this code does not end for {which}.",
+        "stopped": f"Continue it with `kill -CONT {worker.pid}`.",
+    }.get(state, f"Check what this line waits for with {which}, and give that call a timeout.")
+    places = in_stack("stuck here", stack) or at("dataset", loader and loader.dataset_site)
+    if state != "spinning" and fork and fork.threads and _waits_for_thread(stack, taken):
+        names = words.listed(map(_describe_thread, fork.threads))
+        evidence.append(
+            f"It waits on a lock or a pool. These threads ran at the fork, and do not exist in the worker: {names}"
+        )
+        fix = "Make locks, threads and pools inside the worker (lazily, or in worker_init_fn), or use multiprocessing_context='spawn'."
+        places += at(
+            "a thread was here at the fork", next(filter(None, (users_frame(t.stack) for t in fork.threads)), None)
+        )
+    return Finding(
+        "worker-stuck",
+        f"{worker.name} has been {doing.text} for {words.duration(max(0, time - (doing.since or time)))}",
+        fix,
+        worker,
+        time,
+        confidence=LIKELY,
+        evidence=evidence,
+        places=places + loader_places(worker),
+        batch=worker.batch_in_flight,
+        sample=sample,
+    )
+
+
+def _laggard(trainers: list[Process]) -> Process | None:
+    """The one that the others wait for."""
+
+    def lead(trainer: Process) -> tuple[int, bool, int]:
+        journal = trainer.journal
+        waits = bool(journal.since(records.COLLECTIVE_SINCE) or journal.since(records.BACKWARD_SINCE))
+        return journal.written(records.Collective), waits, trainer.rank or 0
+
+    return min((each for each in trainers if each.stacks or each.status is None), key=lead, default=None)
+
+
+def _stall(trainers: list[Process], stall: events.Stall, until: float, stacks_since: float) -> Finding:
+    trainer = _laggard(trainers)
+    by_activity: dict[str, list[Process]] = {}
+    for each in trainers:
+        frame = users_frame(stack_of(each, stacks_since))
+        by_activity.setdefault(activity(each).text + (f" at {frame}" if frame else ""), []).append(each)
+    groups = sorted(by_activity.items(), key=lambda item: trainer not in item[1])
+    is_alone = bool(groups) and (len(groups) > 1 or len(trainers) == 1) and len(groups[0][1]) == 1
+    stack = stack_of(trainer, stacks_since) if trainer else []
+    inner = next((frame for frame in stack if frame.file.endswith(".py")), None)
+    evidence = [
+        f"{group[0].name if len(group) == 1 else words.ranks(e.rank for e in group)}: {text}"
+        for text, group in groups[:4]
+    ]
+    if trainer and trainer.stacks:
+        within = (
+            f", within {inner.function}() in {inner.file}:{inner.line}" if inner and not is_users(inner.file) else ""
+        )
+        evidence.append(f"{trainer.name} is {trainer.stacks.state}{within}")
+    who = trainer.name if trainer and is_alone else "the job"
+    return Finding(
+        "stall",
+        f"{who} has made no progress for {words.duration(max(0, until - stall.since))}",
+        "Check what this line waits for. If such a pause is normal here, raise --hang-after.",
+        trainer,
+        stall.time,
+        confidence=POSSIBLE,
+        evidence=evidence,
+        places=in_stack("stalled here", stack) or (loader_places(trainer) if trainer else []),
+        batch=trainer.batch_in_flight if trainer else None,
+        sample=trainer.sample_in_flight if trainer else None,
+        blames_rank=is_alone,
+    )
+
+
+def stall(run: Run, trainers: list[Process], hang: events.Stall) -> Finding:
+    found = _stall(
+        trainers or [each for each in run.processes if each.role == "launcher"], hang, run.last_seen, hang.since
+    )
+    if run.missing_ranks:
+        found.evidence.append(
+            f"It may be waiting for {words.ranks(run.missing_ranks)}, of which there is no record here"
+        )
+        found.blames_rank = False
+    return found
+
+
+def ended_stalls(run: Run) -> Iterator[Finding]:
+    pauses = []
+    for node in run.nodes:
+        ends = [each.time for each in node.events(events.StallEnd)]
+        for stall in node.events(events.Stall):
+            end = next((time for time in ends if time > stall.time), None)
+            if end or stall.busy or run.outcome == "ok":
+                pauses.append(((end or run.last_seen) - stall.since, stall, node))
+    if not pauses:
+        return
+    seconds, longest, node = max(pauses, key=lambda pause: pause[0])
+    taken = {each.pid: each for each in node.events(events.Stacks) if longest.since <= each.time <= longest.time + 1}
+    frames = [
+        (process, users_frame(taken[process.pid].threads[0].stack))
+        for process in node.processes
+        if process.pid in taken and taken[process.pid].threads
+    ]
+    places = [
+        place
+        for process, frame in frames
+        if process.role != "launcher"
+        for place in at(f"{process.name} was here", frame)
+    ]
+    number = len({stall.since for _, stall, each in pauses if each is node})
+    yield Finding(
+        "stall",
+        f"the job went {words.duration(seconds)} without a batch"
+        + (f", {longest.busy}" if longest.busy else ", and then went on"),
+        "Nothing, if that is expected. Otherwise look at these lines.",
+        None,
+        longest.time,
+        severity=INFO,
+        evidence=[f"It was the longest of {number} pauses" if number > 1 else ""],
+        places=places,
+    )

@@ -1,0 +1,155 @@
+"""`straggler` and `input-bound`: much time lost to waiting."""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from collections.abc import Iterator
+
+from dltrace.analysis import words
+from dltrace.analysis.findings import INFO, LIKELY, WARNING, Finding, Place, at
+from dltrace.analysis.profile import LoaderProfile, loader_profiles, recent_window
+from dltrace.analysis.timeline import Process, Run
+from dltrace.frames import Frame
+from dltrace.journal import events, records
+
+_LOST_SECONDS = 1.5
+_LONG_WAIT = 0.004  # a toy loop also waits most of its time, but for far less than this
+_MIN_STEPS = 20
+
+
+def straggler_or_input_bound(run: Run) -> Iterator[Finding]:
+    trainers = run.attempts[-1] if run.attempts else []
+    if found := _straggler(trainers):
+        yield found
+        return
+    waiting = [each for each in trainers if each.journal.cell(records.WAITED) >= _LOST_SECONDS]
+    for trainer in sorted(waiting, key=lambda each: -each.journal.cell(records.WAITED))[:4]:
+        yield from filter(None, map(_input_bound, loader_profiles(trainer)))
+
+
+def _hot_lines(trainer: Process, loader: events.Loader) -> tuple[list[str], list[Place]]:
+    pids = (
+        {each.pid for each in trainer.workers if each.spawn and each.spawn.loader == loader.id}
+        if loader.workers
+        else {trainer.pid}
+    )
+    bursts = [each for each in trainer.node.events(events.HotLines) if each.pid in pids]
+    counts: collections.Counter[Frame] = collections.Counter()
+    inside: dict[Frame, Frame] = {}
+    for line, innermost, count in (row for burst in bursts for row in burst.lines):
+        counts[line] += count
+        inside.setdefault(line, innermost)
+    total = sum(burst.samples for burst in bursts)
+    hot = [(line, count) for line, count in counts.most_common(2) if count > total / 8]
+    evidence = [
+        f"{line} had {count / total:.0%} of {total} stack samples"
+        + (f", mostly in {inside[line].function}()" if inside[line] != line else "")
+        for line, count in hot
+    ]
+    places = [place for line, _ in hot for place in at("hot line", line)] or at("dataset", loader.dataset_site)
+    return evidence or [
+        "No stack samples name the line: the waits were too brief, or py-spy may not attach here"
+    ], places
+
+
+def _input_bound(profile: LoaderProfile) -> Finding | None:
+    trainer, loader, waits = profile.trainer, profile.loader, profile.waits
+    steps = trainer.journal.tail(records.Step, 4096)
+    span = steps[-1].time - steps[0].time + steps[0].wait if steps else 0.0
+    lost, startup = sum(sorted(waits)[:-2]), sum(profile.startups[1:])  # a hiccup or two is not a slow pipeline
+    is_enough = lost >= _LOST_SECONDS and (len(waits) >= _MIN_STEPS or lost >= 10)
+    is_slow = is_enough and lost >= _LONG_WAIT * len(waits) and profile.wait_share >= 0.4 and lost >= span / 4
+    restarts_cost = (
+        len(profile.startups) > 2 and startup >= max(_LOST_SECONDS, span / 4) and startup > 0.3 * len(profile.startups)
+    )
+    if not (is_slow or restarts_cost):
+        return None
+    evidence, places, fixes = [], [], []
+    summary = f"{trainer.name} spends {startup / span:.0%} of its time starting the workers of {words.loader(loader)}"
+    if is_slow:
+        summary = f"{trainer.name} waits for {words.loader(loader)} during {profile.wait_share:.0%} of each step"
+        evidence, places = _hot_lines(trainer, loader)
+        step, wait = profile.step.mean, statistics.fmean(waits)
+        load = profile.load_seconds or wait
+        evidence.insert(
+            0,
+            f"A batch takes {words.duration(load)} to load with num_workers={loader.workers}, and {words.duration(step - wait)} to use",
+        )
+        wanted = min(math.ceil(load / max(step - wait, 1e-6)), max(4, 4 * loader.workers))
+        fixes.append("make the hot line cheaper, or do its work once")
+        if wanted > loader.workers:
+            gain = step / max(step - wait, load / wanted)
+            fixes.append(
+                f"num_workers={wanted} could make steps up to {gain:.1f} times as fast, given as many free cores"
+            )
+    if profile.startups[1:] and startup > span / 20:
+        evidence.append(f"Starting workers takes {words.duration(statistics.median(profile.startups))} in each epoch")
+        fixes.append(
+            f"persistent_workers=True would save up to {words.duration(startup)} of these {words.duration(span)}"
+        )
+    return Finding(
+        "input-bound",
+        summary,
+        " ".join(f"{fix[0].upper()}{fix[1:]}." if fix.startswith("make") else f"{fix}." for fix in fixes),
+        trainer,
+        trainer.last_seen,
+        WARNING if is_slow or startup >= 30 else INFO,
+        evidence=evidence,
+        places=places + at("loader made here", loader.site),
+        blames_rank=False,
+    )
+
+
+def _straggler(trainers: list[Process]) -> Finding | None:
+    """In each step, the rank that comes last waits least for the others."""
+    ranked = [each for each in trainers if each.rank is not None and each.journal.written(records.Collective) >= 10]
+    if len(ranked) < 2:
+        return None
+    window = recent_window(len(ranked))
+    timed = {trainer: trainer.journal.tail(records.Phases, window) for trainer in ranked}
+    # On a GPU the host runs ahead, and waits for other ranks wherever it next synchronises. Only data waits are its own.
+    on_gpu = any(trainer.journal.events(events.CudaDevice) for trainer in ranked[:1])
+    own, waits, totals = {}, {}, []
+    for trainer, phases in timed.items():
+        phases = [each for each in phases if each.backward or each.collective]
+        if len(phases) < 8:
+            return None
+        waits[trainer] = _typical([each.wait for each in phases])
+        own[trainer] = (
+            waits[trainer] if on_gpu else _typical([each.total - each.backward - each.collective for each in phases])
+        )
+        totals.append(_typical([each.total for each in phases]))
+    slow = max(own, key=lambda trainer: own[trainer])
+    others = [trainer for trainer in ranked if trainer is not slow]
+    usual, step = statistics.median(own[each] for each in others), statistics.median(totals)
+    late, steps = own[slow] - usual, slow.journal.count(records.STEPS)
+    if late < max(0.3 * step, 0.008) or own[slow] < 2 * usual or late * steps < 1:
+        return None
+    in_data = waits[slow] - statistics.median(waits[each] for each in others) > late / 2
+    loader = slow.loaders.get(statistics.mode(each.loader for each in timed[slow]))
+    evidence, places = _hot_lines(slow, loader) if in_data and loader else ([], [])
+    return Finding(
+        "straggler",
+        f"{slow.name} holds the other ranks up by {words.duration(late)} in each step of {words.duration(step)}",
+        "Balance the samples between ranks by their cost, and check that rank's storage and workers."
+        if in_data
+        else "Look for work that only this rank does, such as logging, and check its host for a busy CPU.",
+        slow,
+        slow.last_seen,
+        WARNING,
+        LIKELY,
+        evidence=[
+            f"It spends {words.duration(own[slow])} of a step {'waiting for data' if on_gpu else 'on its own'}, and the others {words.duration(usual)}",
+            f"The difference is {'in loading data' if in_data else 'in its own code, not in loading data'}, on {slow.node.name}",
+            *evidence,
+        ],
+        places=places + at("iterated here", slow.epoch.start.site if slow.epoch else None),
+    )
+
+
+def _typical(values: list[float]) -> float:
+    """A mean without the longest tenth, such as checkpoints. Not a median: with workers, waits come in bursts."""
+    ordered = sorted(values)
+    return statistics.fmean(ordered[: len(ordered) - max(2, len(ordered) // 10)])

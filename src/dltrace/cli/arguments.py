@@ -1,0 +1,47 @@
+"""Arguments that several verbs share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any, NoReturn
+
+from dltrace.settings import Settings, UsageError, variable
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def add_tracing_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dir", help="where runs are kept (default: dltrace-runs)")
+    parser.add_argument("--hang-after", metavar="SECONDS", help="how long without progress is a stall (default: 60)")
+    parser.add_argument("--on-hang", metavar="report|abort", help="abort ends a hung job after the report")
+    parser.add_argument(
+        "--guard", action="store_const", const=True, help="stop forked workers from freeing what they inherited"
+    )
+    parser.add_argument("--profile", action="store_const", const=True, help="sample stacks with py-spy throughout")
+
+
+def tracing_settings(arguments: argparse.Namespace) -> Settings:
+    return Settings.resolve(**{name: getattr(arguments, name) for name in Settings._fields})
+
+
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    """`arguments.runs` is then a list that `run_folders` completes."""
+    parser.add_argument(
+        "runs",
+        nargs="*",
+        metavar="RUN",
+        help="a run's folder, or a folder of runs for its latest; several for one job's nodes",
+    )
+    parser.add_argument("--dir", help="where runs are kept, when no RUN is given (default: dltrace-runs)")
+
+
+def run_folders(arguments: argparse.Namespace) -> list[str]:
+    default = arguments.dir or os.environ.get(variable("dir"), "").strip() or Settings().dir
+    return list(arguments.runs) or [default]

@@ -1,0 +1,101 @@
+"""The report as one JSON object. docs/reference.md lists the fields that stay."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from dltrace.analysis.activity import activity
+from dltrace.analysis.diagnosis import Diagnosis
+from dltrace.analysis.findings import Finding
+from dltrace.analysis.profile import LoaderProfile
+from dltrace.analysis.timeline import Process
+from dltrace.journal import events, records
+
+SCHEMA = 1
+
+
+def report(diagnosis: Diagnosis) -> dict[str, Any]:
+    run = diagnosis.run
+    return {
+        "schema": SCHEMA,
+        "outcome": run.outcome,
+        "findings": [finding(each) for each in diagnosis.findings],
+        "gaps": diagnosis.gaps,
+        "run": {
+            "id": run.info.run_id,
+            "trace_id": run.info.trace_id,
+            "folder": str(run.folder),
+            "command": run.info.command,
+            "started": run.started,
+            "seconds": max(0.0, run.last_seen - run.started),
+            "nodes": [node.name for node in run.nodes],
+            "attempts": len(run.attempts),
+        },
+        "trainers": [_trainer(each) for each in run.trainers],
+        "loaders": [_loader(each) for each in diagnosis.profiles],
+    }
+
+
+def finding(found: Finding) -> dict[str, Any]:
+    names = ("kind", "severity", "confidence", "summary", "rank", "worker", "batch", "sample")
+    return {
+        **{name: getattr(found, name) for name in names},
+        "places": [place._asdict() for place in found.places],
+        "evidence": found.evidence,
+        "fix": found.fix,
+        "time": found.time,
+        "before": [
+            {"time": time, "kind": kind, "text": text, "file": site and site.file, "line": site and site.line}
+            for time, kind, text, site in found.moments
+        ],
+    }
+
+
+def versions(trainer: Process) -> dict[str, str]:
+    known: list[events.Started | events.Ended] = [
+        *trainer.journal.events(events.Started),
+        *trainer.journal.events(events.Ended),
+    ]
+    return {name: version for event in known for name, version in event.versions.items()}
+
+
+def _trainer(trainer: Process) -> dict[str, Any]:
+    epochs = [f"epoch {each.start.number}" for each in trainer.epochs.values() if not each.end]
+    return {
+        "node": trainer.node.name,
+        "pid": trainer.pid,
+        "rank": trainer.rank,
+        "attempt": trainer.attempt,
+        "status": trainer.status,
+        "batches": trainer.journal.count(records.STEPS),
+        "collectives": trainer.journal.written(records.Collective),
+        "activity": activity(trainer).text,
+        "open_spans": [name for _, name in trainer.open_spans],
+        "open_epochs": epochs,
+        "versions": versions(trainer),
+    }
+
+
+def _loader(profile: LoaderProfile) -> dict[str, Any]:
+    loader = profile.loader
+    return {
+        "rank": profile.trainer.rank,
+        "dataset": loader.dataset,
+        "file": loader.site and loader.site.file,
+        "line": loader.site and loader.site.line,
+        "settings": {
+            "batch_size": loader.batch_size,
+            "num_workers": loader.workers,
+            "length": loader.length,
+            **loader.settings,
+        },
+        "epochs": profile.epochs,
+        "batches": profile.batches,
+        "batches_per_second": profile.batches_per_second,
+        "step_seconds": profile.step._asdict(),
+        "phase_seconds": {name: spread._asdict() for name, spread in profile.phases.items()},
+        "startup_seconds": statistics.median(profile.startups) if profile.startups else None,
+        "worker_busy": profile.worker_busy,
+        "slowest_samples": [each._asdict() for each in profile.slowest_samples],
+    }

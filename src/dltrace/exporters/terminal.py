@@ -1,0 +1,158 @@
+"""The verdict and the report, for a terminal or a log file."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from typing import IO
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from dltrace.analysis import words
+from dltrace.analysis.activity import activity
+from dltrace.analysis.diagnosis import Diagnosis
+from dltrace.analysis.findings import ERROR, INFO, WARNING, Finding
+from dltrace.analysis.profile import PHASES, LoaderProfile, Spread
+from dltrace.analysis.timeline import Run
+from dltrace.journal import records
+from dltrace.privacy import printable
+from dltrace.settings import CWD_VARIABLE
+
+_COLOURS = {ERROR: "bold red", WARNING: "bold yellow", INFO: "bold blue"}
+_OUTCOMES = {
+    "ok": "run finished in {}",
+    "failed": "run failed after {}",
+    "hung": "run hung after {}",
+    "running": "run has been going for {}",
+    "unknown": "run's record stops after {}",
+}
+_PROFILES_SHOWN = 8
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Users' text stays text: no markup and no control codes."""
+    return Text(printable(str(text)), style=style)
+
+
+def open_console(file: IO[str]) -> Console:
+    # Lines are never wrapped, so that a log can be searched and a path can be copied.
+    return Console(file=file, highlight=False, soft_wrap=True, width=None if file.isatty() else 200)
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    """Relative to where the user is, if it lies below there."""
+    return os.fspath(path).removeprefix((os.environ.get(CWD_VARIABLE) or os.getcwd()).rstrip("/") + "/")
+
+
+def headline(run: Run) -> str:
+    until = run.hang.since if run.hang and run.outcome == "hung" else run.last_seen
+    text = "dltrace: " + _OUTCOMES[run.outcome].format(words.duration(max(0, until - run.started)))
+    if run.outcome == "ok" and (batches := sum(each.journal.count(records.STEPS) for each in run.trainers)):
+        text += f", {words.count(batches, 'batch')}"
+    return text
+
+
+def print_finding(console: Console, finding: Finding, brief: bool = False) -> None:
+    title = [(finding.severity, _COLOURS[finding.severity]), "  ", plain(finding.summary, "bold")]
+    console.print(Text.assemble(*title, (f"  [{finding.kind}, {finding.confidence}]", "dim")))  # type: ignore[arg-type]
+    rows = []
+    if not brief:
+        width = max((len(moment.text) for moment in finding.moments), default=0)
+        for number, moment in enumerate(finding.moments):
+            ago = f"-{words.duration(finding.time - moment.time)}"
+            rows.append(("" if number else "Before", f"{ago:>8}  {moment.text:{width}}  {moment.site or ''}".rstrip()))
+        rows += [("" if number else "Why", line) for number, line in enumerate(finding.evidence)]
+    places = finding.places[:1] if brief else finding.places
+    rows += [
+        ("" if n else "Where", f"{short_path(each.file)}:{each.line}  {each.role}") for n, each in enumerate(places)
+    ]
+    for label, text in [*rows, ("Fix", finding.fix)]:
+        console.print(Text.assemble((f"  {label:8}", "cyan"), plain(text.replace("\n", " "))))
+
+
+def print_verdict(diagnosis: Diagnosis, file: IO[str], already_shown: str = "") -> None:
+    """What a run prints as it ends. The cause comes last, where the eye lands."""
+    console, run = open_console(file), diagnosis.run
+    shown = [each for each in diagnosis.findings if each.severity != INFO]
+    with console:  # in one write, so that other processes cannot cut in
+        if shown:
+            console.print()
+        command = f"dltrace report {shlex.quote(short_path(run.folder))}"
+        console.print(plain(headline(run), "bold"), plain(f" (more: {command})", "dim"), sep="")
+        for gap in diagnosis.gaps[:3]:
+            console.print(plain(f"dltrace: {gap}", "dim"))
+        for finding in reversed(shown):
+            console.print()
+            print_finding(console, finding, brief=finding.kind == already_shown)
+
+
+def print_report(diagnosis: Diagnosis, file: IO[str]) -> None:
+    console, run = open_console(file), diagnosis.run
+    console.print(plain(headline(run), "bold"))
+    console.print(plain(f"{shlex.join(run.info.command)}\n{short_path(run.folder)}", "dim"))
+    for gap in diagnosis.gaps:
+        console.print(plain(f"note  {gap}"))
+    for finding in diagnosis.findings:
+        console.print()
+        print_finding(console, finding)
+    if run.outcome in ("running", "unknown", "hung"):
+        _print_open_work(console, run)
+    profiles = sorted((each for each in diagnosis.profiles if each.batches), key=lambda each: -sum(each.waits))
+    for profile in sorted(profiles[:_PROFILES_SHOWN], key=lambda each: (each.trainer.rank or 0, each.loader.id)):
+        _print_profile(console, profile)
+    if len(profiles) > _PROFILES_SHOWN:
+        console.print(f"\nThese waited longest of {len(profiles):,} loaders. --json has them all.")
+    if profiles:
+        console.print("\nTimes are the host's. A GPU's work shows where the host next waits for it.", style="dim")
+
+
+def _print_open_work(console: Console, run: Run) -> None:
+    console.print("\nNow" if run.is_running else "\nAt the end of the record", style="bold")
+    for trainer in (run.attempts[-1] if run.attempts else [])[:_PROFILES_SHOWN]:
+        spans = "".join(f" > {name}" for _, name in trainer.open_spans)
+        batches = words.count(trainer.journal.count(records.STEPS), "batch")
+        console.print(plain(f"  {trainer.name}{spans}: {activity(trainer).text}, after {batches}"))
+        for worker in [each for each in trainer.workers if each.ended is None][:_PROFILES_SHOWN]:
+            console.print(plain(f"    {worker.name}: {activity(worker).text}"))
+
+
+def _print_profile(console: Console, profile: LoaderProfile) -> None:
+    loader, rank = profile.loader, profile.trainer.rank
+    title = (
+        f"{loader.dataset} loader"
+        + (f" at {loader.site}" if loader.site else "")
+        + ("" if rank is None else f", rank {rank}")
+    )
+    facts = [
+        words.count(profile.batches, "batch"),
+        words.count(profile.epochs, "epoch"),
+        words.count(loader.workers, "worker"),
+    ]
+    if profile.steps:
+        rate = profile.samples_per_second
+        facts.append(f"{profile.batches_per_second:,.1f} batches/s" + (f" ({rate:,.0f} samples/s)" if rate else ""))
+    console.print()
+    console.print(plain(title, "bold"), plain(f": {', '.join(facts)}"), sep="")
+    if profile.steps:
+        table = Table("", box=None, header_style="dim")
+        for heading in Spread._fields:
+            table.add_column(heading, justify="right")
+        names = {"wait": "data wait", "collective": "collective wait"}
+        for name, spread in [
+            *((names.get(each, each), profile.phases[each]) for each in PHASES),
+            ("step", profile.step),
+        ]:
+            if spread.mean:
+                table.add_row(name, *map(words.duration, spread))
+        console.print(Padding(table, (0, 1), expand=False))
+    if profile.startups:
+        busy = "" if profile.worker_busy is None else f", and were busy {profile.worker_busy:.0%} of their time"
+        console.print(
+            f"  Workers took {words.duration(Spread.of(profile.startups).p50)} to give an epoch's first batch{busy}."
+        )
+    if profile.slowest_samples:
+        slowest = ", ".join(f"{each.sample} ({words.duration(each.seconds)})" for each in profile.slowest_samples)
+        console.print(f"  Slowest samples: {slowest}")

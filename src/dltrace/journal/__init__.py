@@ -1,0 +1,1 @@
+"""The crash-proof record: one memory-mapped file for each process."""

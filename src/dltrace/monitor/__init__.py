@@ -1,0 +1,1 @@
+"""One process for each node, beside the job: it samples, watches for hangs, and prints the verdict."""

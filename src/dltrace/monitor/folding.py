@@ -1,0 +1,75 @@
+"""Bounds the disk that a run takes, by folding the journals of processes that ended cleanly into sums."""
+
+from __future__ import annotations
+
+import collections
+from time import monotonic
+
+from dltrace.journal import events, records
+from dltrace.journal.reader import Journal
+from dltrace.journal.writer import Writer
+
+# For each trainer. The first workers hold the checks for silent faults, and the last ones the recent past.
+_FIRST, _LAST, _NOTABLE = 48, 48, 48
+_HELPERS = 4
+
+
+class _Kept:
+    def __init__(self) -> None:
+        self.first = 0
+        self.last: collections.deque[Journal] = collections.deque()
+        self.notable: collections.deque[Journal] = collections.deque()
+        self.folded = events.Folded(0.0, 0, 0, 0, 0.0)
+
+
+class Folding:
+    def __init__(self, journal: Writer) -> None:
+        self._journal = journal
+        self._by_trainer: dict[int, _Kept] = collections.defaultdict(_Kept)
+        self._others: dict[str, collections.deque[Journal]] = collections.defaultdict(collections.deque)
+
+    def fold(self, ended: list[Journal]) -> None:
+        changed = set()
+        for journal in sorted(ended, key=lambda journal: journal.created):
+            end = journal.last(events.Ended)
+            is_clean = end is not None and not end.status and not journal.events(events.Failure)
+            if journal.role == "worker":
+                ready = journal.last(events.WorkerReady)
+                trainer = ready.trainer if ready else 0
+                if self._fold_worker(journal, self._by_trainer[trainer], is_clean):
+                    changed.add(trainer)
+            elif journal.role == "rehearsal":
+                is_clean = is_clean and not journal.events(events.Hazard)
+                self._keep_last(journal, f"rehearsal {is_clean}", _NOTABLE)
+            elif journal.role == "trainer" and is_clean and self._is_helper(journal):
+                self._keep_last(journal, "helper", _HELPERS)
+        ended.clear()
+        for trainer in changed:
+            self._journal.emit(self._by_trainer[trainer].folded._replace(time=monotonic(), trainer=trainer))
+
+    @staticmethod
+    def _is_helper(journal: Journal) -> bool:
+        trains = journal.events(events.Loader) or journal.events(events.Distributed) or journal.count(records.BACKWARDS)
+        return not (trains or journal.events(events.ChildExit))
+
+    def _keep_last(self, journal: Journal, kind: str, count: int) -> None:
+        self._others[kind].append(journal)
+        if len(self._others[kind]) > count:
+            self._others[kind].popleft().path.unlink(missing_ok=True)
+
+    def _fold_worker(self, journal: Journal, kept: _Kept, is_clean: bool) -> bool:
+        if kept.first < _FIRST:
+            kept.first += 1
+            return False
+        is_notable = not is_clean or journal.written(events.NOTES) > len(journal.events(events.FullCollection))
+        queue, room = (
+            (kept.notable, _NOTABLE) if is_notable or journal.events(events.StrayFinalizer) else (kept.last, _LAST)
+        )
+        queue.append(journal)
+        if len(queue) <= room:
+            return False
+        oldest, sums = queue.popleft(), kept.folded
+        batches, busy = sums.batches + oldest.count(records.FETCHES), sums.busy + oldest.cell(records.BUSY)
+        kept.folded = sums._replace(workers=sums.workers + 1, batches=batches, busy=busy)
+        oldest.path.unlink(missing_ok=True)
+        return True

@@ -1,0 +1,103 @@
+"""Takes a short burst of stack samples from the loading code when a trainer waits for it a lot."""
+
+from __future__ import annotations
+
+import collections
+import subprocess
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+from dltrace.frames import Frame, own_part, users_frame
+from dltrace.journal import events, records
+from dltrace.journal.folded import parse_folded
+from dltrace.journal.writer import Writer
+from dltrace.monitor.roster import Member, Roster
+from dltrace.monitor.stacks import py_spy
+
+_WAIT_SHARE, _LONG_WAIT = 0.3, 0.003
+_SECONDS, _RATE = 2, 50
+_FIRST_PAUSE = 3.0  # it then grows, so a run that stays slow is not sampled all the time
+_GIVE_UP_AFTER = 10.0
+
+
+@dataclass
+class _Burst:
+    pid: int
+    process: subprocess.Popen[bytes]
+    output: Path
+    started: float
+
+
+class HotLines:
+    def __init__(self, folder: Path, journal: Writer) -> None:
+        self._folder, self._journal = folder, journal
+        self._previous: weakref.WeakKeyDictionary[Member, tuple[float, float, int]] = weakref.WeakKeyDictionary()
+        self._burst: _Burst | None = None
+        self._not_before, self._pause = 0.0, _FIRST_PAUSE
+
+    def check(self, roster: Roster) -> None:
+        now = monotonic()
+        starved = [trainer for trainer in roster.with_role("trainer") if self._is_starved(trainer, now)]
+        if self._burst:
+            if self._burst.process.poll() is not None or now > self._burst.started + _GIVE_UP_AFTER:
+                self.finish()
+        elif starved and now >= self._not_before and (program := py_spy()):
+            trainer = starved[0]
+            served = [
+                each
+                for each in roster.with_role("worker")
+                if (ready := each.journal.last(events.WorkerReady)) and ready.trainer == trainer.pid
+            ]
+            loading = [each for each in (*served, trainer) if each.journal.since(records.FETCH_SINCE)]
+            if loading:
+                self._start(program, loading[0].pid, now)
+
+    def _is_starved(self, trainer: Member, now: float) -> bool:
+        state = now, trainer.journal.cell(records.WAITED), trainer.journal.count(records.STEPS)
+        then, waited, steps = self._previous.get(trainer, state)
+        if state[2] == steps and trainer in self._previous:
+            return False
+        self._previous[trainer] = state
+        return state[2] > 1 and state[1] - waited > max(_WAIT_SHARE * (now - then), _LONG_WAIT * (state[2] - steps))
+
+    def _start(self, program: str, pid: int, now: float) -> None:
+        output = self._folder / f"burst-{pid}.tmp"
+        options = [
+            "--nonblocking",
+            "--idle",
+            "--full-filenames",
+            "--format=raw",
+            f"--rate={_RATE}",
+            f"--duration={_SECONDS}",
+        ]
+        command = [program, "record", *options, f"--pid={pid}", f"--output={output}"]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self._burst, self._not_before, self._pause = (
+            _Burst(pid, process, output, now),
+            now + self._pause,
+            self._pause * 4,
+        )
+
+    def finish(self) -> None:
+        burst, self._burst = self._burst, None
+        if burst is None:
+            return
+        try:
+            burst.process.wait(0.2)  # it ends by itself when its target does
+        except subprocess.TimeoutExpired:
+            burst.process.kill()
+            burst.process.wait()
+        if not burst.output.exists():
+            return
+        counts: collections.Counter[tuple[Frame, Frame]] = collections.Counter()
+        for stack, count in parse_folded(burst.output.read_text(errors="replace")):
+            names = [frame.function for frame in stack]
+            loading = own_part(stack[: names.index("fetch")]) if "fetch" in names else []
+            if line := users_frame(loading):
+                counts[line, loading[0]] += count
+        burst.output.unlink()
+        if counts:
+            lines = [(line, innermost, count) for (line, innermost), count in counts.most_common(20)]
+            self._journal.emit(events.HotLines(monotonic(), burst.pid, sum(counts.values()), lines))

@@ -1,0 +1,146 @@
+"""The monitor's life: a tick twice a second until the job ends, and then the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dltrace.analysis.diagnosis import diagnose
+from dltrace.analysis.loading import load_run
+from dltrace.analysis.timeline import Run
+from dltrace.exporters.terminal import print_verdict
+from dltrace.journal import events, records
+from dltrace.journal.reader import Journal, journal_paths
+from dltrace.journal.writer import Writer
+from dltrace.launch import WAKE_PIPE
+from dltrace.monitor.folding import Folding
+from dltrace.monitor.gpus import Gpus
+from dltrace.monitor.hangs import HangWatch
+from dltrace.monitor.hot_lines import HotLines
+from dltrace.monitor.mirror import Mirror
+from dltrace.monitor.profiling import Profiler
+from dltrace.monitor.publishing import Publisher
+from dltrace.monitor.roster import Roster, echo_fault
+from dltrace.monitor.sampling import Sampler
+from dltrace.runs import NodeInfo, read_node_info
+from dltrace.settings import Settings, UsageError
+
+_TICK = 0.5
+_REHEARSAL_WAIT = 5.0
+_ALL_NODES_UP_TO = 16  # in a wider job, only the first node's monitor reads the others' records
+
+
+class _Monitor:
+    def __init__(self, node: NodeInfo) -> None:
+        self._node, folder = node, Path(node.journals)
+        settings = Settings(**node.settings)
+        self._journal = journal = Writer.create(node.journals, "monitor")
+        self._wake = os.open(folder / WAKE_PIPE, os.O_RDWR | os.O_NONBLOCK)
+        self._failed: set[str] = set()
+        self._roster = Roster(folder, journal)
+        self._sampler, self._gpus, self._folding = Sampler(journal), Gpus(journal), Folding(journal)
+        self._hangs = HangWatch(settings, journal, self._roster, self._load)
+        self._hot_lines = HotLines(folder, journal)
+        self._profiler = Profiler(folder, journal) if settings.profile else None
+        self._mirror = Mirror(folder, Path(node.folder)) if node.journals != node.folder else None
+        self._publisher = Publisher(node, self._load)
+
+    def _load(self) -> Run:
+        own = Path(self._node.folder)
+        nodes = sorted(os.listdir(own.parent))
+        return load_run([own.parent if len(nodes) <= _ALL_NODES_UP_TO or nodes[0] == own.name else own])
+
+    def _attempt(self, duty: str, action: Callable[[], object]) -> None:
+        """One duty that fails must not end the others. The report says that it did."""
+        try:
+            action()
+        except Exception as error:
+            if duty not in self._failed:
+                self._failed.add(duty)
+                self._journal.emit(events.ProbeOff(time.monotonic(), duty, f"{type(error).__name__}: {error}"[:200]))
+
+    def _sample(self) -> None:
+        roster = self._roster
+        self._journal.cells[records.HEARTBEAT_SINCE] = time.monotonic()
+        roster.refresh()
+        self._attempt("memory samples", lambda: self._sampler.sample(roster.with_role("trainer", "worker")))
+        self._attempt("GPU samples", lambda: self._gpus.sample(roster.with_role("trainer")))
+
+    def _is_over(self) -> bool:
+        supervisors = [member.journal for member in self._roster.with_role("supervisor")]
+        if supervisors:  # what the command leaves running in the background is not its job
+            return all(journal.events(events.Ended) for journal in supervisors)
+        return not self._roster.with_role("trainer")
+
+    def run(self) -> None:
+        roster, profiler, ticks = self._roster, self._profiler, 0
+        self._sample()
+        while not self._is_over():
+            if not os.path.isdir(self._node.journals):
+                return  # the run's folder was deleted; the supervisor says so
+            self._attempt("hang watch", self._hangs.check)
+            self._attempt("hot lines", lambda: self._hot_lines.check(roster))
+            self._attempt("folding", lambda: self._folding.fold(roster.ended))
+            self._attempt("export", self._publisher.tick)
+            if profiler:
+                self._attempt("profile", lambda: profiler.follow(roster.with_role("trainer", "worker")))
+            if self._mirror and (ticks := ticks + 1) % 2:
+                self._attempt("copying to the run's folder", self._mirror.copy)
+            if select.select([self._wake], [], [], _TICK)[0]:
+                os.read(self._wake, 4096)
+            self._sample()
+        self._finish()
+
+    def _finish(self) -> None:
+        self._attempt("hot lines", self._hot_lines.finish)
+        self._attempt("GPU samples", self._gpus.note_errors)
+        if self._profiler:
+            self._attempt("profile", self._profiler.finish)
+        deadline = time.monotonic() + _REHEARSAL_WAIT
+        while self._roster.with_role("rehearsal") and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self._roster.refresh()
+        for rehearsal in self._roster.with_role("rehearsal"):
+            self._journal.emit(
+                events.ProbeOff(time.monotonic(), "the last check for inherited garbage", "the job ended first")
+            )
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rehearsal.pid, signal.SIGKILL)
+        diagnosis = diagnose(self._load())
+        self._attempt("export", lambda: self._publisher.finish(diagnosis))
+        with contextlib.suppress(OSError):  # nobody reads stderr any more
+            print_verdict(diagnosis, sys.stderr, already_shown=self._hangs.shown)
+        self._journal.emit(events.Ended(time.monotonic(), 0))
+        if self._mirror:
+            self._mirror.copy()
+            shutil.rmtree(self._node.journals)
+
+
+def _stand_in(node: NodeInfo) -> None:
+    """The last duties of a monitor that was killed or never ran. It writes no journal, so the report shows the gap."""
+    for path in journal_paths(Path(node.journals)):
+        echo_fault(Journal(path))
+    if node.journals != node.folder:
+        Mirror(Path(node.journals), Path(node.folder)).copy()
+        shutil.rmtree(node.journals)
+    print_verdict(diagnose(load_run([Path(node.folder).parent])), sys.stderr)
+
+
+def watch(journals: str, only_finish: bool) -> None:
+    os.umask(0o077)
+    node = read_node_info(journals)
+    # With a full disk or a deleted folder there is nothing to write to. The report says that no monitor ran.
+    with contextlib.suppress(OSError, UsageError):
+        if node is not None and only_finish:
+            _stand_in(node)
+        elif node is not None:
+            _Monitor(node).run()
+    sys.stderr.flush()
+    os._exit(0)  # the job's exit waits for ours

@@ -1,0 +1,94 @@
+"""The node's traced processes, as their journals appear and they end."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+from dltrace import procfs
+from dltrace.journal import dumps, events
+from dltrace.journal.format import FILE_NAME
+from dltrace.journal.reader import Journal
+from dltrace.journal.writer import Writer
+
+# PIDFD_GET_INFO, which gives the status of a process that is not our child, since Linux 6.15.
+_GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 1 << 3, struct.Struct("<Q52xi")
+_ZOMBIE_STATUS = 49  # its field in /proc/PID/stat, counted after the name
+
+
+@dataclass(eq=False)
+class Member:
+    journal: Journal  # reopened at each tick
+    seen: float
+    handle: int | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.journal.pid
+
+    @property
+    def role(self) -> str:
+        return self.journal.role
+
+
+def _status(member: Member) -> int | None:
+    with contextlib.suppress(OSError):
+        if member.handle is not None:
+            known, status = _INFO.unpack(fcntl.ioctl(member.handle, _GET_INFO, _INFO.pack(_INFO_EXIT, 0)))
+            if known & _INFO_EXIT:
+                return os.waitstatus_to_exitcode(status)
+    fields = procfs.read(f"/proc/{member.pid}/stat").rpartition(")")[2].split()
+    is_zombie = fields[:1] == ["Z"] and procfs.start_ticks(member.pid) == member.journal.ticks
+    return (
+        os.waitstatus_to_exitcode(int(fields[_ZOMBIE_STATUS])) if is_zombie and len(fields) > _ZOMBIE_STATUS else None
+    )
+
+
+class Roster:
+    def __init__(self, folder: Path, journal: Writer) -> None:
+        self._folder, self._journal = folder, journal
+        self._known: set[str] = set()
+        self.living: list[Member] = []
+        self.ended: list[Journal] = []  # for whoever folds them away
+
+    def with_role(self, *roles: str) -> list[Member]:
+        return [member for member in self.living if member.role in roles]
+
+    def refresh(self) -> None:
+        names: set[str] = set()
+        with contextlib.suppress(FileNotFoundError):  # the run's folder was deleted
+            names = set(os.listdir(self._folder))
+        for name in names - self._known:
+            if FILE_NAME.fullmatch(name) and not name.startswith("monitor"):
+                member = Member(Journal(self._folder / name), monotonic())
+                with contextlib.suppress(OSError, AttributeError):
+                    member.handle = os.pidfd_open(member.pid) if member.role != "rehearsal" else None
+                self.living.append(member)
+        self._known = names
+        for member in list(self.living):
+            is_alive = procfs.is_alive(member.pid, member.journal.ticks)
+            member.journal = Journal(member.journal.path)
+            if not is_alive:
+                self._note_end(member)
+
+    def _note_end(self, member: Member) -> None:
+        self.living.remove(member)
+        self.ended.append(journal := member.journal)
+        is_clean_worker = member.role == "worker" and (end := journal.last(events.Ended)) and end.status == 0
+        if member.role in ("trainer", "worker") and not is_clean_worker:
+            self._journal.emit(events.ChildExit(monotonic(), member.pid, _status(member)))
+        if member.handle is not None:
+            os.close(member.handle)
+        echo_fault(journal)
+
+
+def echo_fault(journal: Journal) -> None:
+    """Give users the faulthandler dump that they asked for, and that went to the journal instead."""
+    if (echo := journal.last(events.FaultEcho)) and echo.wanted and (fatal := dumps.fatal(journal.text())):
+        with contextlib.suppress(OSError):
+            os.write(2, fatal.text.encode())

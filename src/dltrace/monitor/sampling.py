@@ -1,0 +1,57 @@
+"""Samples the node's memory and each process's."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+
+import psutil
+
+from dltrace import procfs
+from dltrace.journal import events, records
+from dltrace.journal.writer import Backoff, Writer
+from dltrace.monitor.roster import Member
+
+_CPU_SHARE = 0.01  # reading a process's private memory walks its page tables
+_CPU_BURST = 0.5
+_LONGEST_INTERVAL = 60.0
+
+
+class Sampler:
+    def __init__(self, journal: Writer) -> None:
+        self._journal = journal
+        self._due: weakref.WeakKeyDictionary[Member, float] = weakref.WeakKeyDictionary()
+        self._private: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
+        self._totals = Backoff(time.monotonic())
+        self._allowance, self._last = _CPU_BURST, time.monotonic()
+
+    def sample(self, members: list[Member]) -> None:
+        now, memory, (shm_size, shm_free) = time.monotonic(), procfs.memory_limit(), procfs.shared_memory()
+        self._journal.record(records.NodeSample(now, memory.limit, memory.used, shm_size, shm_free, *memory[2:]))
+        self._allowance, self._last = min(_CPU_BURST, self._allowance + (now - self._last) * _CPU_SHARE), now
+        for member in sorted(members, key=lambda member: self._due.get(member, 0.0)):
+            if self._due.get(member, 0.0) > now or self._allowance <= 0:
+                break
+            start = time.process_time()
+            with contextlib.suppress(psutil.Error):
+                self._sample_process(member)
+            self._allowance -= time.process_time() - start
+            # Less often as it ages, so that the ring spans its whole life.
+            self._due[member] = now + min((now - member.seen) / 30, _LONGEST_INTERVAL)
+        if self._totals.due(now):
+            held = [
+                sum(self._private.get(each, 0) for each in members if each.role == role)
+                for role in ("trainer", "worker")
+            ]
+            self._journal.emit(events.NodeTotals(now, memory.used, shm_size - shm_free, *held))
+
+    def _sample_process(self, member: Member) -> None:
+        process = psutil.Process(member.pid)
+        pages = procfs.numbers(f"/proc/{member.pid}/smaps_rollup")
+        rss, private = pages.get("Rss") or process.memory_info().rss, pages.get("Private_Dirty", 0)
+        if rss:  # none in a process that is exiting
+            self._private[member] = private
+            sizes = rss, pages.get("Anonymous", 0), private
+            cpu = sum(process.cpu_times()[:2])
+            self._journal.record(records.ProcessSample(time.monotonic(), member.pid, *sizes, process.num_fds(), cpu))

@@ -1,0 +1,115 @@
+"""Runs real jobs under dltrace, and reads their reports."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from dltrace.analysis.loading import load_run
+
+SCRIPTS = Path(__file__).parent / "scripts"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+DLTRACE = [sys.executable, "-m", "dltrace"]
+LIMIT = 240  # seconds; only so that a broken test ends
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks=2):
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc_per_node={ranks}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
+
+
+def wait_for(condition, limit=LIMIT):
+    deadline = time.monotonic() + limit
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def line_of(script, marker):
+    """The number of the line that ends in `# marker`."""
+    lines = Path(script).read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"# {marker}"))
+
+
+def problems(report):
+    return [finding for finding in report["findings"] if finding["severity"] != "info"]
+
+
+class Workspace:
+    """A folder in which jobs run. Their runs go to `self.runs`, and `close` ends whatever they left."""
+
+    def __init__(self, folder):
+        self.folder, self.runs = folder, folder / "dltrace-runs"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DLTRACE_", "_DLTRACE_", "OTEL_"))}
+        self.env = {**inherited, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "JOB_FOLDER": str(folder)}
+        self._started = []
+
+    def script(self, source, name="train.py"):
+        path = self.folder / name
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return path
+
+    def start(self, command, env=None, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {"cwd": self.folder, "text": True, "start_new_session": True, **pipes, **options}
+        self._started.append(subprocess.Popen(list(map(str, command)), env={**self.env, **(env or {})}, **options))
+        return self._started[-1]
+
+    def run(self, command, env=None, input=None, **options):
+        job = self.start(command, env, **({"stdin": subprocess.PIPE} if input else {}), **options)
+        stdout, stderr = job.communicate(input, timeout=LIMIT)
+        return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
+
+    def dltrace(self, *words, **options):
+        return self.run([*DLTRACE, *words], **options)
+
+    def report(self, *runs):
+        result = self.dltrace("report", *runs, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def timeline(self):
+        return load_run([self.runs])
+
+    def processes(self):
+        """Every living process that a job of this workspace started, the detached monitor included."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("JOB_FOLDER") == str(self.folder):
+                    found.append(process)
+        return found
+
+    def kill_all(self):
+        processes = self.processes()
+        for action in (psutil.Process.suspend, psutil.Process.kill):  # stopped first, so that none sees another die
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    action(process)
+        wait_for(lambda: not self.processes())
+
+    def close(self):
+        self.kill_all()
+        for job in self._started:
+            job.wait()
+            for pipe in filter(None, (job.stdin, job.stdout, job.stderr)):
+                pipe.close()
