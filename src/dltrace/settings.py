@@ -20,7 +20,7 @@ class UsageError(ValueError):
 
 
 def _folder(value: Any) -> str:
-    return os.path.abspath(os.path.expanduser(os.fspath(value)))
+    return os.path.abspath(os.path.expanduser(str(value)))
 
 
 def _seconds(value: Any) -> float:

@@ -57,7 +57,7 @@ def identify(loader: Any, site: Frame | None) -> Known:
     settings["collate_fn"], settings["worker_init_fn"] = _name(loader.collate_fn), _name(loader.worker_init_fn)
     settings["start_method"] = _start_method(loader) if loader.num_workers else None
     length = None if iterable else _length(loader)
-    key = (type(dataset).__name__, batch_size, loader.num_workers, site, str(settings))
+    key: tuple[Any, ...] = (type(dataset).__name__, batch_size, loader.num_workers, site, str(settings))
     key = (*key, length) if len(_known) < _MAX_LOADERS else key[:4] if len(_known) < 2 * _MAX_LOADERS else key[:1]
     if key not in _known:
         _known[key] = known = Known(len(_known) + 1)

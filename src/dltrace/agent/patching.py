@@ -59,7 +59,7 @@ def absorb(error: Exception) -> None:
     A signal handler, such as torch's for SIGCHLD, raises at any bytecode, so also inside a probe.
     """
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    functions: list[Any] = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in functions}
     trace, place = error.__traceback__, "probe"
     while trace:

@@ -27,7 +27,7 @@ def traceback_frames(trace: TracebackType | None) -> list[tuple[FrameType, int]]
 
 def describe(frames: list[tuple[FrameType, int]]) -> list[Frame]:
     """A deep stack keeps its innermost frames and the user's. A forked worker's ends at its own loop."""
-    stack = []
+    stack: list[Frame] = []
     for frame, line in frames:
         code = frame.f_code
         if not is_ours(code.co_filename) and (len(stack) < _DEPTH // 2 or is_users(code.co_filename)):

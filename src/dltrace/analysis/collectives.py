@@ -122,9 +122,9 @@ def splits(all_sides: list[Side]) -> Iterator[Split]:
             references.setdefault(group, side)
     for group, reference in references.items():
         for side in all_sides:
-            if side is not reference and (group in side.by_group or side.belongs_to(group, reference)):
-                if split := _split(group, reference, side):
-                    yield split
+            is_member = side is not reference and (group in side.by_group or side.belongs_to(group, reference))
+            if is_member and (split := _split(group, reference, side)):
+                yield split
 
 
 def _split(group: str, first: Side, second: Side) -> Split | None:

@@ -50,10 +50,16 @@ def _node_gaps(run: Run, node: Node) -> Iterator[str]:
     elif node.monitors and not node.monitors[-1].events(events.Ended):
         beat = node.monitors[-1].since(records.HEARTBEAT_SINCE) or node.monitors[-1].created
         if run.last_seen - beat > 30 or not node.runs(node.monitors[-1].pid, node.monitors[-1].ticks):
-            yield f"The monitor{{where}} stopped after {words.duration(max(0, beat - run.started))}: no samples from then on."
+            yield (
+                f"The monitor{{where}} stopped after {words.duration(max(0, beat - run.started))}: "
+                "no samples from then on."
+            )
     silent = [each for each in node.processes if each.role == "worker" and not each.journal.ticks and each.status == 0]
     if silent and not run.is_running:
-        yield f"{words.count(len(silent), 'worker')}{{where}} left no journal: a full disk, no free descriptor, or a lost file."
+        yield (
+            f"{words.count(len(silent), 'worker')}{{where}} left no journal: a full disk, no free descriptor, "
+            "or a lost file."
+        )
 
 
 def _damage(journals: list[Journal], is_live: bool) -> list[str]:

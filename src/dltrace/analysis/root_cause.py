@@ -43,6 +43,8 @@ def _cause(run: Run, trainers: list[Process], hang: events.Stall | None) -> Find
         blocked = hangs.stuck_worker(trainers) or blocked
     if found := blocked or first:
         return found
+    if later := [each for each in own if each.kind != "external-signal"]:  # the stall ended, and this came after
+        return min(later, key=lambda each: each.time)
     if hang:
         return hangs.stall(run, trainers, hang)
     rest = [ending.finding for ending in ends] or [e.finding for each in launchers if (e := endings.explain(each))]

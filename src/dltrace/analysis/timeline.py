@@ -11,7 +11,9 @@ from typing import TypeVar
 from dltrace import procfs
 from dltrace.frames import Frame
 from dltrace.journal import dumps, events, records
+from dltrace.journal.events import Stall
 from dltrace.journal.reader import Journal
+from dltrace.journal.records import ProcessSample
 from dltrace.runs import NodeInfo
 
 _T = TypeVar("_T")
@@ -52,14 +54,14 @@ class Node:
         return procfs.is_alive(pid, ticks) if self.is_local else self.has_heartbeat
 
     @cached_property
-    def samples_by_pid(self) -> dict[int, list[records.ProcessSample]]:
+    def samples_by_pid(self) -> dict[int, list[ProcessSample]]:
         found: dict[int, list[records.ProcessSample]] = {}
         for sample in self.records(records.ProcessSample):
             found.setdefault(sample.pid, []).append(sample)
         return found
 
     @property
-    def open_stall(self) -> events.Stall | None:
+    def open_stall(self) -> Stall | None:
         """The stall that the node is in, or ended in."""
         stalls, ends = self.events(events.Stall), self.events(events.StallEnd)
         return stalls[-1] if stalls and not (ends and ends[-1].time > stalls[-1].time) else None
@@ -340,7 +342,13 @@ class Run:
     def hang(self) -> events.Stall | None:
         """The stall that the run never came out of."""
         stalls = [stall for node in self.nodes if (stall := node.open_stall) and not stall.busy]
-        return min(stalls, key=lambda stall: stall.since, default=None)
+        stall = min(stalls, key=lambda stall: stall.since, default=None)
+        # A lone trainer that raises has come out of it. A rank may only have timed out waiting for another.
+        failures = [each.uncaught for each in self.trainers if each.rank is None and each.uncaught]
+        has_raised = any(
+            stall and each.time > stall.time and "KeyboardInterrupt" not in each.types for each in failures
+        )
+        return None if has_raised else stall
 
     @cached_property
     def outcome(self) -> str:

@@ -158,7 +158,7 @@ def _see_verdict_printed(node: runs.NodeInfo, status: int) -> int:
     monitors = sorted(
         _journals(node.journals, "monitor") or _journals(node.folder, "monitor"), key=lambda each: each.created
     )
-    if not (monitors and monitors[-1].events(events.Ended)):
+    if not monitors or monitors[-1].last(events.Ended) is None:
         _print_verdict(node)
     return status
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dltrace.journal.events import LOG_OF
 
-_BY_NAME = {event.__name__: event for event in LOG_OF}
+_BY_NAME: dict[str, Any] = {event.__name__: event for event in LOG_OF}
 _Convert = Callable[[Any], Any]
 
 

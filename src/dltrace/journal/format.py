@@ -54,6 +54,9 @@ _LANES: dict[str, dict[Lane, int]] = {
 }
 
 
+_BODIES = {kind: struct.Struct("<Q" + fields) for kind, fields in records.FIELDS.items()}
+
+
 class Region(NamedTuple):
     start: int
     size: int
@@ -65,10 +68,9 @@ class Layout(NamedTuple):
     size: int  # faulthandler appends text after this
 
 
-@functools.cache
 def record_body(kind: type[Any]) -> struct.Struct:
     """A ring record is its sequence number, from 1, then its fields, then a check."""
-    return struct.Struct("<Q" + records.FIELDS[kind])
+    return _BODIES[kind]
 
 
 def slot_size(kind: type[Any]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from time import monotonic
+from typing import Any
 
 from dltrace.journal import events, records
 from dltrace.journal.reader import Journal
@@ -49,8 +50,8 @@ class Folding:
 
     @staticmethod
     def _is_helper(journal: Journal) -> bool:
-        trains = journal.events(events.Loader) or journal.events(events.Distributed) or journal.count(records.BACKWARDS)
-        return not (trains or journal.events(events.ChildExit))
+        kinds: list[type[Any]] = [events.Loader, events.Distributed, events.ChildExit]
+        return not (any(map(journal.events, kinds)) or journal.count(records.BACKWARDS))
 
     def _keep_last(self, journal: Journal, kind: str, count: int) -> None:
         self._others[kind].append(journal)

@@ -52,9 +52,8 @@ def detach() -> None:
     _prctl(_PR_SET_NAME, b"dltrace-check")
     # Replaced and not closed, so that no stale file object can reach a file opened later.
     nothing = os.open(os.devnull, os.O_RDWR)
-    for number in map(int, os.listdir("/proc/self/fd")):
-        if number != nothing:
-            os.dup2(nothing, number)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        os.dup2(nothing, descriptor)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -18,10 +18,11 @@ from dltrace.journal import events
 _MAX_KINDS, _MAX_CHAIN, _MAX_ANCESTORS = 40, 9, 2000
 _SCALARS = frozenset((str, bytes, int, float, bool, complex, type(None)))
 # Native types of these modules free memory and nothing else.
-_INERT_MODULES = frozenset(
-    ("builtins", "collections", "_collections", "functools", "_functools", "weakref", "_weakref", "itertools", "_thread",
-     "_abc", "re", "ast", "_ast", "types", "typing", "datetime", "decimal", "operator", "_json", "_contextvars")
-)  # fmt: skip
+_INERT_MODULES = frozenset((
+    "builtins", "collections", "_collections", "functools", "_functools", "weakref", "_weakref", "itertools",
+    "_thread", "_abc", "re", "ast", "_ast", "types", "typing", "datetime", "decimal", "operator", "_json",
+    "_contextvars",
+))  # fmt: skip
 _TRANSPARENT = ("dict", "list", "tuple", "cell", "method", "function", "set", "OrderedDict", "defaultdict", "deque")
 
 

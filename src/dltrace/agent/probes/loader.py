@@ -83,7 +83,7 @@ class _Position:
     epoch = 0
     batch = -1
     source: weakref.ref[Epoch] | None = None
-    last_indices: list[int] = []  # noqa: RUF012
+    last_indices: list[int] = []
 
 
 starting, position = _Starting(), _Position()
@@ -223,6 +223,7 @@ def _wrap_next_index(original: Function) -> Function:
 @shielded
 def _record_error(where: str, error: BaseException, epoch: Epoch, iterator: Any) -> None:
     if isinstance(error, StopIteration):
+        epoch.journal.cells[PROGRESS_SINCE] = monotonic()
         epoch.end("exhausted")
         return
     known = pickling.unpicklable_part(iterator, error) if where == "start" else {}
@@ -251,7 +252,7 @@ def _wrap_next(original: Function) -> Function:
             batch = original(iterator)
         except BaseException as error:
             _record_error("loader", error, epoch, iterator)
-            cells[WAIT_SINCE], cells[PROGRESS_SINCE] = 0, monotonic()
+            cells[WAIT_SINCE] = 0
             hide_frame(error)
             raise
         try:

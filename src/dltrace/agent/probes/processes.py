@@ -127,7 +127,9 @@ def _record_fork() -> None:
     if not _forking.worker:
         cuda.sample(at_fork=True)
     site, threads = stacks.call_site(), _other_threads()
-    fork = events.Fork(time.monotonic(), site, threads, cuda.is_initialised(), epoch and epoch.id, _forking.worker)
+    fork = events.Fork(
+        time.monotonic(), site, threads, cuda.is_initialised(), epoch.id if epoch else None, _forking.worker
+    )
     recorder.journal.emit(fork)
 
 

@@ -31,7 +31,8 @@ def _in_worker(worker: Process, failure: events.Failure) -> Finding:
     return Finding(
         "cuda-in-worker",
         f"{worker.name} used CUDA, which a forked process cannot" + (f": {holders} is on the GPU" if holders else ""),
-        "Keep the dataset on the CPU and move each batch in the loop. For data that lives on the GPU, use num_workers=0.",
+        "Keep the dataset on the CPU and move each batch in the loop. For data that lives on the GPU, "
+        "use num_workers=0.",
         worker,
         failure.time,
         evidence=[words.error(failure), "The trainer had initialised CUDA before it forked"],
@@ -63,7 +64,10 @@ def _error(trainer: Process, failure: events.Failure) -> Finding:
             f"That batch holds samples {words.listed(failure.indices, 32)}" if failure.indices else "",
             ""
             if is_blocking
-            else "Such errors surface late: the kernel that failed was launched before this line, perhaps in an earlier batch",
+            else (
+                "Such errors surface late: the kernel that failed was launched before this line, "
+                "perhaps in an earlier batch"
+            ),
             *faults,
         ],
         places=in_stack("surfaced here", failure.stack) + loader_places(trainer),
@@ -117,7 +121,8 @@ def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding
     grown, steps = _growth(process, refusal)
     where, requested = f"{process.name} ran out of memory on GPU {refusal.device}", words.size(refusal.requested)
     evidence = [
-        f"It asked for {requested}, with {words.size(refusal.allocated)} allocated and {words.size(refusal.reserved)} reserved of {words.size(capacity)}"
+        f"It asked for {requested}, with {words.size(refusal.allocated)} allocated and "
+        f"{words.size(refusal.reserved)} reserved of {words.size(capacity)}"
     ]
     owners = [place for owner in refusal.owners[:3] for place in at(f"owns {words.size(owner.size)}", owner.site)]
     places = in_stack("asked here", refusal.stack)[:2] + owners
@@ -133,7 +138,8 @@ def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding
     ):
         cause, fix = (
             f"another process holds about {words.size(foreign)} of it",
-            "End that process or pick another GPU. If it is one of your ranks, call torch.cuda.set_device(local_rank) first.",
+            "End that process or pick another GPU. If it is one of your ranks, "
+            "call torch.cuda.set_device(local_rank) first.",
         )
         evidence += _other_processes(process, refusal.time)
     elif grown > refusal.allocated / 4 and refusal.requested < capacity / 2:

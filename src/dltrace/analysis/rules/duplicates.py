@@ -58,7 +58,8 @@ def _unsharded(epoch: Epoch, worker: Process, evidence: str) -> Finding:
     return Finding(
         "duplicate-data",
         f"{epoch.loader.dataset} is not sharded, so its {epoch.loader.workers} workers all yield the same samples",
-        "In __iter__, call torch.utils.data.get_worker_info() and yield only the share of worker `info.id` of `info.num_workers`.",
+        "In __iter__, call torch.utils.data.get_worker_info() and yield only the "
+        "share of worker `info.id` of `info.num_workers`.",
         worker,
         worker.started,
         WARNING,
@@ -105,7 +106,10 @@ def _across_ranks(ours: Epoch, theirs: Epoch) -> Finding | None:
         )
         if common := _overlap(first, second):
             evidence = f"They yielded {common} identical samples among their first"
-        fix = "In __iter__, yield only the share of this rank, as given by torch.distributed.get_rank() and get_world_size()."
+        fix = (
+            "In __iter__, yield only the share of this rank, "
+            "as given by torch.distributed.get_rank() and get_world_size()."
+        )
     elif loader.fingerprint and loader.fingerprint == other.fingerprint and loader.length == other.length:
         first, second = (
             [
@@ -169,7 +173,8 @@ def _duplicate_rng(worker: Process, use: events.GeneratorUse) -> Finding:
     return Finding(
         "duplicate-rng",
         f"workers draw the same random numbers from {use.holder}",
-        "Seed it differently in each worker, from torch.utils.data.get_worker_info().seed, for instance in worker_init_fn.",
+        "Seed it differently in each worker, from torch.utils.data.get_worker_info().seed, "
+        "for instance in worker_init_fn.",
         worker,
         use.time,
         WARNING,

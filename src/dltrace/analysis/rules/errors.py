@@ -110,7 +110,10 @@ def _sample_error(process: Process, failure: events.Failure) -> Finding | None:
         which = f"item {details.get('position')} of {batch}" if sample is None else f"sample {sample}"
         summary = f"{which} is not shaped like the others, so {batch} could not be collated"
         evidence.insert(0, f"It is {details['odd']}, and the others are {details['usual']}")
-        fix = "Make the dataset return one shape and type for every sample (convert, resize or pad), or filter this one out."
+        fix = (
+            "Make the dataset return one shape and type for every sample (convert, resize or pad), "
+            "or filter this one out."
+        )
     else:
         summary = f"collating {batch} raised {failure.type} in {process.name}"
         fix = "Make the dataset return what the collate function takes."

@@ -135,14 +135,11 @@ def _hazard(verdict: Verdict, has_happened: bool, is_guarded: bool) -> Finding:
     effect = {"aborts": "abort", "hangs": "hang", "raises": "run a finalizer that fails"}.get(
         verdict.effect, "run a finalizer"
     )
-    summary = f"workers of {words.loader(worker.loader)} inherited {what} as garbage, and {effect} if they free it"
-    found = _finding(
-        worker,
-        verdict,
-        f"--guard kept {summary.replace(' inherited ', ' from freeing ').partition(' as garbage')[0]}, which would make them {effect}"
-        if is_guarded
-        else summary,
-    )
+    workers = f"workers of {words.loader(worker.loader)}"
+    summary = f"{workers} inherited {what} as garbage, and {effect} if they free it"
+    if is_guarded:
+        summary = f"--guard kept {workers} from freeing {what}, which would have made them {effect}"
+    found = _finding(worker, verdict, summary)
     found.severity, found.time = WARNING, worker.started
     if is_guarded:
         found.fix = found.fix.replace(", or run with --guard", " to be safe without the guard")
@@ -221,7 +218,8 @@ def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
     return Finding(
         "inherited-garbage",
         summary,
-        f"Call gc.collect() before {site or 'the loader is iterated'}, or run with --guard. To end it for good, break the cycle.",
+        f"Call gc.collect() before {site or 'the loader is iterated'}, or run with --guard. "
+        "To end it for good, break the cycle.",
         worker,
         confidence=PROVEN if outcome else LIKELY,
         evidence=evidence,

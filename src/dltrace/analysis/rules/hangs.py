@@ -25,19 +25,19 @@ def _serving(trainer: Process) -> list[Process]:
     return own or workers[-(epoch.loader.workers if epoch and epoch.loader else 0) :]
 
 
-def waiting_workers(trainers: list[Process]) -> Iterator[Process]:
+def _is_waiting(trainer: Process) -> bool:
+    """It waits for a batch, or did until somebody pressed Ctrl-C."""
+    was_interrupted = any(each.where == "loader" and each.type == "KeyboardInterrupt" for each in trainer.failures[-2:])
+    return bool(trainer.journal.since(records.WAIT_SINCE) or (was_interrupted and trainer.status))
+
+
+def waiting_workers(trainers: list[Process]) -> list[Process]:
     """The workers that a trainer is waiting for."""
-    for trainer in trainers:
-        if trainer.journal.since(records.WAIT_SINCE) or trainer.uncaught:
-            yield from _serving(trainer)
+    return [worker for trainer in filter(_is_waiting, trainers) for worker in _serving(trainer)]
 
 
 def lost_batch(trainers: list[Process]) -> Finding | None:
-    for trainer in trainers:
-        was_interrupted = trainer.uncaught and "KeyboardInterrupt" in trainer.uncaught.types
-        if (trainer.journal.since(records.WAIT_SINCE) or was_interrupted) and (found := _lost_batch(trainer)):
-            return found
-    return None
+    return next(filter(None, map(_lost_batch, filter(_is_waiting, trainers))), None)
 
 
 def _lost_batch(trainer: Process) -> Finding | None:
@@ -55,7 +55,8 @@ def _lost_batch(trainer: Process) -> Finding | None:
     return resources.explain(worker, failure) or Finding(
         "batch-lost",
         f"batch {failure.batch} could not be sent from {worker.name}, so the trainer waits for it for ever",
-        "Return only what can be pickled from the dataset and collate_fn: tensors, arrays, numbers, strings and containers of them.",
+        "Return only what can be pickled from the dataset and collate_fn: tensors, arrays, numbers, "
+        "strings and containers of them.",
         worker,
         failure.time,
         evidence=[
@@ -71,13 +72,13 @@ def _lost_batch(trainer: Process) -> Finding | None:
 
 
 def _slowest(workers: list[Process]) -> Process | None:
-    busy = [each for each in workers if each.stage not in ("idle", "ended") or each.journal.since(records.GC_SINCE)]
+    cells = (records.FETCH_SINCE, records.GC_SINCE)
+    busy = [each for each in workers if each.stage not in ("idle", "ended") or any(map(each.journal.since, cells))]
     return min(busy, key=lambda each: (each.batch_in_flight or 0, each.worker or 0), default=None)
 
 
 def stuck_worker(trainers: list[Process]) -> Finding | None:
-    waiting = [trainer for trainer in trainers if trainer.journal.since(records.WAIT_SINCE)]
-    workers = [each for each in waiting_workers(waiting) if each.ended is None or each.stacks]
+    workers = [each for each in waiting_workers(trainers) if each.ended is None or each.stacks]
     worker = _slowest(workers) or next(
         (each for each in workers if each.stacks and each.stacks.state == "stopped"), None
     )
@@ -147,7 +148,10 @@ def _stuck(worker: Process, time: float) -> Finding:
         evidence.append(
             f"It waits on a lock or a pool. These threads ran at the fork, and do not exist in the worker: {names}"
         )
-        fix = "Make locks, threads and pools inside the worker (lazily, or in worker_init_fn), or use multiprocessing_context='spawn'."
+        fix = (
+            "Make locks, threads and pools inside the worker (lazily, or in worker_init_fn), "
+            "or use multiprocessing_context='spawn'."
+        )
         places += at(
             "a thread was here at the fork", next(filter(None, (users_frame(t.stack) for t in fork.threads)), None)
         )

@@ -75,9 +75,13 @@ def _finding(group: list[_Growth]) -> Finding:
     else:
         cause, why = (
             "copy-on-write",
-            "Their resident memory stayed flat: reading a Python object writes its reference count, which copies its page",
+            "Their resident memory stayed flat: reading a Python object writes its reference count, "
+            "which copies its page",
         )
-        fix = "Hold the dataset's index in NumPy arrays, tensors or an Arrow table, not in lists or dicts of Python objects."
+        fix = (
+            "Hold the dataset's index in NumPy arrays, tensors or an Arrow table, "
+            "not in lists or dicts of Python objects."
+        )
         outlook += ", unless each has copied all that it reads by then" if outlook else ""
     return Finding(
         "worker-memory-growth",
@@ -88,7 +92,8 @@ def _finding(group: list[_Growth]) -> Finding:
         WARNING,
         LIKELY,
         evidence=[
-            f"The private memory of {words.count(len(group), 'worker')} grew by {words.size(sum(each.private for each in group))} in {words.duration(worst.seconds)}",
+            f"The private memory of {words.count(len(group), 'worker')} grew by "
+            f"{words.size(sum(each.private for each in group))} in {words.duration(worst.seconds)}",
             why,
             outlook,
         ],

@@ -83,8 +83,10 @@ def _deadlock(sides: list[Side]) -> Finding | None:
             entries = [(side, side.awaited) for side in path if side.awaited]
             return Finding(
                 "collective-mismatch",
-                f"{words.ranks(member.rank for side in path for member in side.members)} wait for each other in different calls",
-                "Order the calls so that each send meets its recv, and every rank enters shared groups in the same order.",
+                f"{words.ranks(member.rank for side in path for member in side.members)} "
+                "wait for each other in different calls",
+                "Order the calls so that each send meets its recv, "
+                "and every rank enters shared groups in the same order.",
                 path[0].first,
                 max(entry.record.time for _, entry in entries),
                 evidence=[f"{_who(side)} waits in {words.call(entry.call)}{_where(entry)}" for side, entry in entries],
@@ -131,8 +133,10 @@ def _unused_parameters(trainers: list[Process]) -> Finding | None:
     is_everywhere = len(affected) == len(trainers) > 1
     return Finding(
         "unused-parameters",
-        f"On {'every rank' if is_everywhere else trainer.name}, {words.listed(event.parameters, 4)} of {event.model} got no gradient",
-        "Use every parameter in every step, freeze those that are never used, or pass find_unused_parameters=True to DDP.",
+        f"On {'every rank' if is_everywhere else trainer.name}, "
+        f"{words.listed(event.parameters, 4)} of {event.model} got no gradient",
+        "Use every parameter in every step, freeze those that are never used, "
+        "or pass find_unused_parameters=True to DDP.",
         trainer,
         event.time,
         confidence=PROVEN if event.raised else LIKELY,
@@ -222,7 +226,8 @@ def _skipped_backward(split: Split, entry: Entry, skipper: Side, epoch: Epoch) -
     return Finding(
         "skipped-backward",
         f"{_who(skipper)} skipped the backward pass of batch {entry.position[1]}, which the other ranks ran",
-        "Decide together whether to skip a step (all_reduce a flag), or run backward on every rank with the loss multiplied by zero.",
+        "Decide together whether to skip a step (all_reduce a flag), "
+        "or run backward on every rank with the loss multiplied by zero.",
         skipper.first,
         _time(split),
         evidence=[
@@ -238,8 +243,10 @@ def _uneven_inputs(split: Split, longer: Side, ours: Epoch, shorter: Side, their
     ran_out = theirs.end is not None and theirs.end.reason == "exhausted"
     return Finding(
         "uneven-inputs",
-        f"{_who(shorter)} {'ran out of data' if ran_out else 'left its loop'} after {words.count(theirs.batches, 'batch')}, while {_who(longer)} had more",
-        "Give every rank the same number of batches (drop or repeat the remainder), or wrap the loop in `with model.join():`."
+        f"{_who(shorter)} {'ran out of data' if ran_out else 'left its loop'} after "
+        f"{words.count(theirs.batches, 'batch')}, while {_who(longer)} had more",
+        "Give every rank the same number of batches (drop or repeat the remainder), "
+        "or wrap the loop in `with model.join():`."
         if ran_out
         else "Decide together when to leave the loop: all_reduce the flag that stops it.",
         shorter.first,
@@ -277,7 +284,10 @@ def _mismatch(split: Split) -> Finding:
         summary = (
             f"{_who(caller)} called {words.call(entry.call)}, but {_who(other)} called {words.call(counterpart.call)}"
         )
-        fix = "Give the tensors one shape and type on every rank: exchange their sizes and pad them, or use all_gather_object."
+        fix = (
+            "Give the tensors one shape and type on every rank: exchange their sizes and pad them, "
+            "or use all_gather_object."
+        )
         if counterpart.call.peer != entry.call.peer:
             fix = "Pass the same root rank everywhere."
     elif culprit is caller:
@@ -285,7 +295,10 @@ def _mismatch(split: Split) -> Finding:
     else:
         summary = f"{_who(other)} skipped the {words.call(entry.call)} that {_who(caller)} called{_where(entry)}"
     if entry.call.metric:
-        fix = f"{entry.call.metric}.compute() syncs all ranks. Call it on every rank and print on one, or pass sync_on_compute=False."
+        fix = (
+            f"{entry.call.metric}.compute() syncs all ranks. Call it on every rank and print on one, "
+            "or pass sync_on_compute=False."
+        )
     places = at(f"{_who(caller)} called here", entry.call.site)
     places += [
         place

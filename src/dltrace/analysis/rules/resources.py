@@ -47,10 +47,12 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
     if held and held.shm_descriptors > held.descriptors / 2 and process.role != "worker":
         evidence.insert(
             0,
-            f"{held.shm_descriptors} of them belong to tensors that came from workers: each keeps one open while it lives",
+            f"{held.shm_descriptors} of them belong to tensors that came from workers: "
+            "each keeps one open while it lives",
         )
         fix = (
-            "Keep copies and not the batches' own tensors, as in `kept.append(y.clone())`. Or raise `ulimit -n`, or call "
+            "Keep copies and not the batches' own tensors, as in `kept.append(y.clone())`. "
+            "Or raise `ulimit -n`, or call "
             "torch.multiprocessing.set_sharing_strategy('file_system')."
         )
     elif held and (held.shm_descriptors > held.descriptors / 2 or failure.where == "send"):
@@ -61,7 +63,8 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
     elif held:
         evidence.insert(
             0,
-            f"{held.descriptors} were open, most of them in {held.commonest_descriptor}; the limit is {held.descriptor_limit}",
+            f"{held.descriptors} were open, most of them in {held.commonest_descriptor}; "
+            f"the limit is {held.descriptor_limit}",
         )
     return Finding(
         "fd-exhaustion",
@@ -124,7 +127,8 @@ def _shm_full(process: Process, capacity: int, batch_bytes: int, time: float, ba
     option = f"{2 ** math.ceil(math.log2(max(wanted / 2**20, 64) + 1))}m"
     summary = f"/dev/shm ({words.size(capacity)}) is too small for the batches of {words.loader(process.loader)}"
     fix = (
-        f"Give it {f'at least {words.size(needed)}' if needed else 'more room'}: `docker run --shm-size={option}`, or an emptyDir with "
+        f"Give it {f'at least {words.size(needed)}' if needed else 'more room'}: "
+        f"`docker run --shm-size={option}`, or an emptyDir with "
         "`medium: Memory` on Kubernetes. Or lower the batch size, num_workers or prefetch_factor."
     )
     if needed < capacity and trainer.journal.count(records.STEPS) > in_flight and (needed or kept > 4 * in_flight):
@@ -134,7 +138,10 @@ def _shm_full(process: Process, capacity: int, batch_bytes: int, time: float, ba
         evidence.append(
             f"It held {kept} tensors in shared memory" if kept > in_flight else "Or another program fills it"
         )
-        fix = "A batch stays in /dev/shm while any of its tensors, or a view of one, lives. Keep `tensor.clone()` instead."
+        fix = (
+            "A batch stays in /dev/shm while any of its tensors, or a view of one, lives. "
+            "Keep `tensor.clone()` instead."
+        )
     return Finding(
         "shm-full", summary, fix, process, time, evidence=evidence, places=loader_places(process), batch=batch
     )

@@ -47,7 +47,8 @@ def _shared(trainer: Process) -> Finding | None:
             return Finding(
                 "shared-file-offset",
                 f"workers share one position in {name}, so they read each other's bytes",
-                "Open the file in each worker (on first use, or in worker_init_fn), or read with os.pread or a memory map.",
+                "Open the file in each worker (on first use, or in worker_init_fn), "
+                "or read with os.pread or a memory map.",
                 worker,
                 use.time,
                 WARNING,

@@ -47,7 +47,10 @@ def terminated_by(trainer: Process) -> Finding | None:
         )
     elif epoch:
         evidence.append(f"The shard was not empty: the loop took {words.count(epoch.batches, 'batch')}")
-    fix = "Let the loop finish its batches or limit the sampler, so that no slow batch is prefetched in vain; or make this line faster."
+    fix = (
+        "Let the loop finish its batches or limit the sampler, so that no slow batch is prefetched in vain; "
+        "or make this line faster."
+    )
     if not was_ready:
         evidence.append('It had no signal handler yet, which is why torch may print "killed by signal: Terminated"')
         fix = "Call iter() only on a loader that will be read, and use num_workers=0 for an empty or tiny shard."

@@ -93,7 +93,10 @@ def _native_crash(process: Process, number: int) -> Finding:
         evidence.append(f"The innermost Python call was {stack[0].function}() in {stack[0].file}:{stack[0].line}")
     fix = "Check the arguments of the native call at this line, and the version of its library."
     if sample is not None:
-        fix = f"Load dataset[{sample}] alone to reproduce it, then repair or skip that sample, or check what this line passes on."
+        fix = (
+            f"Load dataset[{sample}] alone to reproduce it, then repair or skip that sample, "
+            "or check what this line passes on."
+        )
     if number == signal.SIGBUS:
         shrunk, mapped = _mapped_files(process)
         evidence += shrunk or ([f"It had mapped {words.listed(mapped)}"] if mapped else [])
@@ -141,7 +144,8 @@ def _kernel_kill(process: Process) -> Finding | None:
         return None
     peak = max(window, key=lambda each: each.memory_used)
     evidence = [
-        f"The {'cgroup' if in_cgroup > 0 else 'machine'}'s oom_kill counter rose by {max(in_cgroup, on_machine)} as it died",
+        f"The {'cgroup' if in_cgroup > 0 else 'machine'}'s oom_kill counter "
+        f"rose by {max(in_cgroup, on_machine)} as it died",
         f"The limit is {words.size(peak.memory_limit)}; {words.size(peak.memory_used)} was in use at the last sample",
         f"It last held {words.size(process.samples[-1].rss)}" if process.samples else "",
     ]
@@ -180,7 +184,8 @@ def _external_signal(process: Process, number: int, sender: Sender | None) -> Fi
         )
     return Finding(
         "external-signal",
-        f"{process.name} got {words.signal_name(number)}{'' if sender else ' from outside'} while {activity(process).text}",
+        f"{process.name} got {words.signal_name(number)}{'' if sender else ' from outside'} "
+        f"while {activity(process).text}",
         fix,
         process,
         sender.sent.time if sender else process.last_seen,

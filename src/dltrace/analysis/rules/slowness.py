@@ -66,7 +66,9 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
     )
     if not (is_slow or restarts_cost):
         return None
-    evidence, places, fixes = [], [], []
+    evidence: list[str] = []
+    places: list[Place] = []
+    fixes = []
     summary = f"{trainer.name} spends {startup / span:.0%} of its time starting the workers of {words.loader(loader)}"
     if is_slow:
         summary = f"{trainer.name} waits for {words.loader(loader)} during {profile.wait_share:.0%} of each step"
@@ -75,7 +77,8 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
         load = profile.load_seconds or wait
         evidence.insert(
             0,
-            f"A batch takes {words.duration(load)} to load with num_workers={loader.workers}, and {words.duration(step - wait)} to use",
+            f"A batch takes {words.duration(load)} to load with num_workers={loader.workers}, "
+            f"and {words.duration(step - wait)} to use",
         )
         wanted = min(math.ceil(load / max(step - wait, 1e-6)), max(4, 4 * loader.workers))
         fixes.append("make the hot line cheaper, or do its work once")
@@ -141,8 +144,10 @@ def _straggler(trainers: list[Process]) -> Finding | None:
         WARNING,
         LIKELY,
         evidence=[
-            f"It spends {words.duration(own[slow])} of a step {'waiting for data' if on_gpu else 'on its own'}, and the others {words.duration(usual)}",
-            f"The difference is {'in loading data' if in_data else 'in its own code, not in loading data'}, on {slow.node.name}",
+            f"It spends {words.duration(own[slow])} of a step "
+            f"{'waiting for data' if on_gpu else 'on its own'}, and the others {words.duration(usual)}",
+            f"The difference is {'in loading data' if in_data else 'in its own code, not in loading data'}, "
+            f"on {slow.node.name}",
             *evidence,
         ],
         places=places + at("iterated here", slow.epoch.start.site if slow.epoch else None),
