@@ -113,3 +113,22 @@ class Workspace:
             job.wait()
             for pipe in filter(None, (job.stdin, job.stdout, job.stderr)):
                 pipe.close()
+
+
+def lines(finding):
+    return [place["line"] for place in finding["places"]]
+
+
+def text(finding):
+    return " ".join([finding["summary"], *finding["evidence"], finding["fix"]])
+
+
+def check_cause(report, script, kind, marker=None, mentions=(), **fields):
+    """Assert that the report's first problem is as described, and return it."""
+    assert problems(report), report
+    cause = problems(report)[0]
+    assert {name: cause[name] for name in ("kind", *fields)} == {"kind": kind, **fields}, cause
+    assert marker is None or line_of(script, marker) in lines(cause), cause
+    assert all(word in text(cause) for word in mentions), cause
+    assert cause["fix"]
+    return cause

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import json
@@ -110,6 +109,8 @@ def _run_id(base: str, key: str, node: str, owner: str) -> str:
 
 @contextlib.contextmanager
 def _one_at_a_time(folder: str) -> Iterator[None]:
+    import fcntl  # here, so that reports open where there is none
+
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems have no locks

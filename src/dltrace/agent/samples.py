@@ -45,7 +45,8 @@ def structure(value: Any, depth: int = 0) -> str:
         return "{" + ", ".join(sorted(f"{_key(key)}: {structure(item, depth + 1)}" for key, item in items)) + "}"
     if isinstance(value, (list, tuple)) and depth < 3:
         if len(value) > 6:
-            return f"{len(value)} x {structure(value[0], depth + 1)}"
+            kinds = dict.fromkeys(structure(item, depth + 1) for item in value[:32])
+            return f"{len(value)} x {' or '.join(list(kinds)[:3])}"
         return "(" + ", ".join(structure(item, depth + 1) for item in value) + ")"
     return type(value).__name__
 

@@ -63,7 +63,13 @@ def _consequences(root: Finding, trainers: list[Process]) -> list[str]:
     by_ending: dict[str, list[Process]] = {}
     for trainer in trainers:
         aborted = trainer.node.events(events.Aborted)
-        if trainer is not root.process and trainer.status and not (aborted and trainer.last_seen >= aborted[0].time):
+        is_said = trainer.uncaught and any(words.error(trainer.uncaught) in line for line in root.evidence)
+        if (
+            trainer is not root.process
+            and trainer.status
+            and not is_said
+            and not (aborted and trainer.last_seen >= aborted[0].time)
+        ):
             text = f"raised {words.error(trainer.uncaught)[:110]}" if trainer.uncaught else words.ending(trainer.status)
             by_ending.setdefault(text, []).append(trainer)
     return [

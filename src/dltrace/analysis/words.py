@@ -68,7 +68,7 @@ def ending(status: int | None) -> str:
 
 
 def error(failure: events.Failure) -> str:
-    first_line = failure.message.partition("\n")[0]
+    first_line = re.sub(r"\n\s*(?=[a-z])", " ", failure.message).partition("\n")[0]  # a sentence may be wrapped
     first_line = first_line if len(first_line) <= 240 else first_line[:240] + "..."
     return f"{failure.type}: {first_line}" if first_line else failure.type
 

@@ -135,7 +135,8 @@ class Journal:
         # Not mapped, since a file that shrinks under a mapping gives SIGBUS. The monitor may have folded it away.
         try:
             with open(self.path, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), size, start)
+                file.seek(start)
+                return file.read(size)
         except FileNotFoundError:
             return b""
 

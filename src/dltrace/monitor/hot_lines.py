@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import signal
 import subprocess
 import weakref
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from dltrace.monitor.stacks import py_spy
 
 _WAIT_SHARE, _LONG_WAIT = 0.3, 0.003
 _SECONDS, _RATE = 2, 50
-_FIRST_PAUSE = 3.0  # it then grows, so a run that stays slow is not sampled all the time
+_FIRST_PAUSE = 1.0  # it then grows, so a run that stays slow is not sampled all the time
 _GIVE_UP_AFTER = 10.0
 
 
@@ -77,7 +78,7 @@ class HotLines:
         self._burst, self._not_before, self._pause = (
             _Burst(pid, process, output, now),
             now + self._pause,
-            self._pause * 4,
+            self._pause * 3,
         )
 
     def finish(self) -> None:
@@ -85,7 +86,8 @@ class HotLines:
         if burst is None:
             return
         try:
-            burst.process.wait(0.2)  # it ends by itself when its target does
+            burst.process.send_signal(signal.SIGINT)  # it then writes what it has
+            burst.process.wait(0.5)
         except subprocess.TimeoutExpired:
             burst.process.kill()
             burst.process.wait()
@@ -93,8 +95,8 @@ class HotLines:
             return
         counts: collections.Counter[tuple[Frame, Frame]] = collections.Counter()
         for stack, count in parse_folded(burst.output.read_text(errors="replace")):
-            names = [frame.function for frame in stack]
-            loading = own_part(stack[: names.index("fetch")]) if "fetch" in names else []
+            fetcher = next((depth for depth, frame in enumerate(stack) if frame.file.endswith("_utils/fetch.py")), 0)
+            loading = own_part(stack[:fetcher])
             if line := users_frame(loading):
                 counts[line, loading[0]] += count
         burst.output.unlink()

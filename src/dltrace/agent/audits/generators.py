@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 import sys
 from time import monotonic
@@ -30,9 +29,16 @@ def _global_generators() -> list[tuple[str, Any]]:
 
 
 def _clone(generator: Any) -> Any:
-    if hasattr(generator, "initial_seed"):
-        return type(generator)().set_state(generator.get_state())
-    return copy.deepcopy(getattr(generator, "_bit_generator", generator))
+    if isinstance(generator, random.Random):
+        clone: Any = random.Random(0)
+        clone.setstate(generator.getstate())
+    elif hasattr(generator, "initial_seed"):
+        clone = type(generator)().set_state(generator.get_state())
+    else:
+        bits = getattr(generator, "_bit_generator", generator)
+        clone = type(bits)(0)
+        clone.state = bits.state
+    return clone
 
 
 def _draws(state: Any, count: int) -> bytes:

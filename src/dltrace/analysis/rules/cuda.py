@@ -124,7 +124,8 @@ def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding
         f"It asked for {requested}, with {words.size(refusal.allocated)} allocated and "
         f"{words.size(refusal.reserved)} reserved of {words.size(capacity)}"
     ]
-    owners = [place for owner in refusal.owners[:3] for place in at(f"owns {words.size(owner.size)}", owner.site)]
+    holders = [owner for owner in refusal.owners[:3] if owner.size > refusal.allocated / 100]
+    owners = [place for owner in holders for place in at(f"owns {words.size(owner.size)}", owner.site)]
     places = in_stack("asked here", refusal.stack)[:2] + owners
     if refusal.requested > capacity * 0.9:
         cause, fix = (
@@ -166,7 +167,7 @@ def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding
         )
     evidence += [
         f"{owner.site} allocated {words.size(owner.size)} that is still held, in {words.count(owner.blocks, 'block')}"
-        for owner in refusal.owners[:3]
+        for owner in holders
     ]
     if refusal.snapshot:
         evidence.append(f"Open {process.node.folder / refusal.snapshot} at https://pytorch.org/memory_viz")

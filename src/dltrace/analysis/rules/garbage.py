@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltrace.analysis import words
-from dltrace.analysis.findings import INFO, LIKELY, PROVEN, WARNING, Finding, at, in_stack, loader_places
+from dltrace.analysis.findings import INFO, LIKELY, PROVEN, WARNING, Finding, at, loader_places
 from dltrace.analysis.rules import hangs, signals
 from dltrace.analysis.timeline import Process, Run
 from dltrace.journal import dumps, events, records
@@ -88,7 +88,7 @@ def killed_worker(worker: Process) -> Finding | None:
             return None
         is_known = earlier and earlier.effect == "aborts" and earlier.suspect
         verdict = earlier if earlier and is_known else Verdict("", suspect, "", worker)
-    found = _finding(worker, verdict, f"{worker.name} died while freeing {_what(worker, verdict)} that it inherited")
+    found = _finding(worker, verdict, f"{worker.name} died while freeing inherited garbage: {_what(worker, verdict)}")
     found.evidence.insert(
         0, words.sentence(f"{worker.name} got {words.signal_name(number)} inside the garbage collector")
     )
@@ -107,7 +107,7 @@ def hung_worker(trainers: list[Process]) -> Finding | None:
                 continue
             verdict = Verdict("", _unproven_suspect(worker), "", worker)
         found = _finding(
-            worker, verdict, f"{worker.name} hangs while freeing {_what(worker, verdict)} that it inherited"
+            worker, verdict, f"{worker.name} hangs while freeing inherited garbage: {_what(worker, verdict)}"
         )
         found.evidence.insert(
             0, f"Its garbage collector has not returned for {words.duration(worker.last_seen - since)}"
@@ -223,5 +223,5 @@ def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
         worker,
         confidence=PROVEN if outcome else LIKELY,
         evidence=evidence,
-        places=places + in_stack("was here", worker.fatal.stack if worker.fatal else [])[:1],
+        places=places,
     )

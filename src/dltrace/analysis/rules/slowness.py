@@ -15,7 +15,7 @@ from dltrace.frames import Frame
 from dltrace.journal import events, records
 
 _LOST_SECONDS = 1.5
-_LONG_WAIT = 0.004  # a toy loop also waits most of its time, but for far less than this
+_LONG_WAIT = 0.01  # a toy loop also waits most of its time, but for far less than this
 _MIN_STEPS = 20
 
 
@@ -59,8 +59,11 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
     steps = trainer.journal.tail(records.Step, 4096)
     span = steps[-1].time - steps[0].time + steps[0].wait if steps else 0.0
     lost, startup = sum(sorted(waits)[:-2]), sum(profile.startups[1:])  # a hiccup or two is not a slow pipeline
+    # The loading itself must explain the wait, or a busy machine would make any toy loop look starved.
+    wait, load = lost / max(len(waits), 1), (profile.load_seconds or 0) / max(loader.workers, 1)
+    is_long = wait >= 10 * _LONG_WAIT or min(wait, 2 * load) >= (_LONG_WAIT if lost < 15 else _LONG_WAIT / 4)
     is_enough = lost >= _LOST_SECONDS and (len(waits) >= _MIN_STEPS or lost >= 10)
-    is_slow = is_enough and lost >= _LONG_WAIT * len(waits) and profile.wait_share >= 0.4 and lost >= span / 4
+    is_slow = is_long and is_enough and profile.wait_share >= 0.4 and lost >= span / 4
     restarts_cost = (
         len(profile.startups) > 2 and startup >= max(_LOST_SECONDS, span / 4) and startup > 0.3 * len(profile.startups)
     )
@@ -81,11 +84,11 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
             f"and {words.duration(step - wait)} to use",
         )
         wanted = min(math.ceil(load / max(step - wait, 1e-6)), max(4, 4 * loader.workers))
-        fixes.append("make the hot line cheaper, or do its work once")
+        fixes.append("Make the hot line cheaper, or do its work once.")
         if wanted > loader.workers:
             gain = step / max(step - wait, load / wanted)
             fixes.append(
-                f"num_workers={wanted} could make steps up to {gain:.1f} times as fast, given as many free cores"
+                f"num_workers={wanted} could make steps up to {gain:.1f} times as fast, given as many free cores."
             )
     if profile.startups[1:] and startup > span / 20:
         evidence.append(f"Starting workers takes {words.duration(statistics.median(profile.startups))} in each epoch")
@@ -95,7 +98,7 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
     return Finding(
         "input-bound",
         summary,
-        " ".join(f"{fix[0].upper()}{fix[1:]}." if fix.startswith("make") else f"{fix}." for fix in fixes),
+        " ".join(fixes),
         trainer,
         trainer.last_seen,
         WARNING if is_slow or startup >= 30 else INFO,
@@ -112,7 +115,7 @@ def _straggler(trainers: list[Process]) -> Finding | None:
         return None
     window = recent_window(len(ranked))
     timed = {trainer: trainer.journal.tail(records.Phases, window) for trainer in ranked}
-    # On a GPU the host runs ahead, and waits for other ranks wherever it next synchronises. Only data waits are its own.
+    # On a GPU the host waits for other ranks wherever it next synchronises, so only data waits are surely its own.
     on_gpu = any(trainer.journal.events(events.CudaDevice) for trainer in ranked[:1])
     own, waits, totals = {}, {}, []
     for trainer, phases in timed.items():

@@ -1,0 +1,105 @@
+"""How long the report takes on a wide job, whose journals are made through the real writer.
+
+One rank skips a backward pass, and the job hangs at its last barrier. Run: python benchmarks/wide_job.py
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from dltrace.frames import Frame
+from dltrace.journal import events, records
+from dltrace.journal.writer import Writer
+from dltrace.runs import NODE_FILE, NodeInfo
+
+RANKS_A_NODE, WORKERS, SKIPPED_BATCH, STEP = 8, 8, 137, 0.1
+LOOP, BACKWARD, BARRIER = (Frame("/job/train.py", line, "main") for line in (30, 35, 40))
+
+
+def write_worker(folder, pid, trainer, number, batches):
+    journal = Writer("worker", f"{folder}/worker-{pid}-1.dlj")
+    start = time.monotonic()
+    journal.emit(events.Started(start, trainer))
+    journal.emit(events.WorkerReady(start, number, trainer))
+    for batch in range(number, batches, WORKERS):
+        journal.record(records.Fetch(start + batch * STEP, batch, 0.05, 32, batch * 32, 0.004))
+    journal.cells[records.STAGE] = records.IDLE
+    journal.close()
+
+
+def write_trainer(folder, rank, ranks, batches, diverges):
+    pid = 1000 + 100 * (rank % RANKS_A_NODE)
+    journal = Writer("trainer", f"{folder}/trainer-{pid}-1.dlj")
+    now = time.monotonic()
+    journal.emit(
+        events.Started(now, 1, ["python", "train.py"], {"python": "3"}, {"LOCAL_WORLD_SIZE": str(RANKS_A_NODE)})
+    )
+    journal.emit(events.Distributed(now, rank, ranks, "nccl"))
+    journal.emit(events.Group(now, 0, "0", []))
+    journal.emit(events.Loader(now, 1, "Images", False, 10**7, 32, WORKERS, {}, LOOP, None))
+    journal.emit(events.EpochStart(now, 1, 1, 0, LOOP, True))
+    journal.emit(events.Call(now, 1, 0, records.GRADIENT_REDUCTION, "", None, BACKWARD, "", None))
+    journal.emit(events.Call(now, 2, 0, "barrier", "", None, BARRIER, "", None))
+    for number in range(WORKERS):
+        journal.emit(events.Fork(now, LOOP, [], True, 1, number))
+        journal.emit(events.WorkerSpawn(now, pid + 1 + number, 1, 1, number))
+        write_worker(folder, pid + 1 + number, pid, number, batches)
+    backwards = digest = 0
+    for batch in range(batches):
+        now += STEP
+        journal.record(records.Step(now, 1, 1, batch, 0.001, backwards))
+        journal.record(records.Phases(now, 1, STEP, 0.001, 0.03, 0.06, 0.005, 0))
+        if not (diverges and batch == SKIPPED_BATCH):
+            backwards, digest = backwards + 1, hash((digest, batch)) % 2**48
+            journal.record(records.Collective(now, 1, backwards, backwards, 0, 1, batch))
+    cells = journal.cells
+    cells[records.STEPS], cells[records.BACKWARDS], cells[records.COLLECTIVE_DIGEST] = batches, backwards, digest
+    cells[records.WAIT_EPOCH], cells[records.PROGRESS_SINCE] = 1, now
+    if diverges:
+        journal.emit(events.EpochEnd(now, 1, "exhausted", batches, 0, backwards))
+        journal.record(records.Collective(now, 2, backwards + 1, backwards, 0, 1, batches - 1))
+    cells[records.COLLECTIVE_SINCE if diverges else records.BACKWARD_SINCE] = now
+    journal.close()
+    return now
+
+
+def write_job(folder, ranks, batches):
+    """Returns the rank that diverges."""
+    culprit = ranks * 2 // 3
+    for first in range(0, ranks, RANKS_A_NODE):
+        node = folder / "wide" / f"node{first // RANKS_A_NODE:03}"
+        node.mkdir(parents=True)
+        info = NodeInfo("wide", "1" * 32, host=node.name, started=time.time(), command=["torchrun", "train.py"])
+        (node / NODE_FILE).write_text(json.dumps(info._asdict()))
+        for rank in range(first, min(ranks, first + RANKS_A_NODE)):
+            end = write_trainer(node, rank, ranks, batches, rank == culprit)
+        monitor = Writer("monitor", f"{node}/monitor-2-1.dlj")
+        for event in (events.Stall(end + 5, end, ""), events.Aborted(end + 5), events.Ended(end + 6, 0)):
+            monitor.emit(event)
+        monitor.close()
+    return culprit
+
+
+def measure(folder, ranks, batches):
+    culprit, start = write_job(folder, ranks, batches), time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "dltrace", "report", folder, "--json"], stdout=subprocess.PIPE) as job:
+        cause = json.load(job.stdout)["findings"][0]
+        usage = os.wait4(job.pid, 0)[2]
+    print(f"{ranks} ranks: {time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MB: {cause['summary']}")
+    assert (cause["kind"], cause["rank"], cause["batch"]) == ("skipped-backward", culprit, SKIPPED_BATCH)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[102, 1024])
+    parser.add_argument("--batches", type=int, default=1000)
+    parser.add_argument("--keep", type=Path, help="leave the runs in this folder")
+    arguments = parser.parse_args()
+    for count in arguments.ranks:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure((arguments.keep or Path(scratch)) / str(count), count, arguments.batches)

@@ -1,0 +1,60 @@
+"""A job that hangs, or only seems to, in the way that its argument names."""
+
+import ctypes
+import sys
+import threading
+import time
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+CASE = sys.argv[1]
+LOCK = threading.Lock()
+
+
+def hold_lock(held):
+    with LOCK:
+        held.set()
+        time.sleep(600)
+
+
+class Rows(Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if index == 21:
+            if CASE == "lock":
+                LOCK.acquire()  # waits for the lock
+            elif CASE == "spin":
+                while index:  # spins
+                    index |= 1  # spins on
+            elif CASE in ("native", "timeout"):
+                libc = ctypes.PyDLL(None)  # keeps the GIL
+                while True:
+                    libc.sleep(600)  # blocks in native code
+            elif CASE == "unpicklable":
+                return (each for each in "ab")
+        return 0
+
+
+def main():
+    if CASE == "lock":
+        held = threading.Event()
+        threading.Thread(target=hold_lock, args=[held], daemon=True).start()
+        held.wait()
+    timeout = 2 if CASE == "timeout" else 0
+    for step, _ in enumerate(DataLoader(Rows(), batch_size=4, num_workers=2, collate_fn=list, timeout=timeout)):
+        if step == 2 and CASE == "trainer":
+            threading.Event().wait()  # trainer waits
+        if step == 2 and CASE == "computes":
+            until = time.monotonic() + 6
+            while time.monotonic() < until:
+                torch.nn.Linear(64, 64)(torch.rand(64, 64))
+        if step == 2 and CASE == "pause_then_error":
+            input()
+            raise ValueError("after the pause")
+
+
+if __name__ == "__main__":
+    main()

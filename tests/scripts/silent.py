@@ -1,0 +1,95 @@
+"""A job that ends well, with the silent fault or the healthy look-alike that its argument names."""
+
+import os
+import random
+import sys
+import time
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+CASE = sys.argv[1]
+GLOBAL_GENERATOR = random.Random(0)
+
+
+class Records(Dataset):
+    def __init__(self):
+        with open("records.bin", "wb") as file:
+            file.write(b"".join(index.to_bytes(4, "little") * 4096 for index in range(64)))
+        self.file = open("records.bin", "rb")  # noqa: SIM115
+        self.own = [open("records.bin", "rb") for _ in range(2)] if CASE == "file_each" else []  # noqa: SIM115
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if CASE == "file_pread":
+            return len(os.pread(self.file.fileno(), 4, index * 4))
+        file = self.own[get_worker_info().id] if self.own else self.file
+        file.seek(index * 4 * 4096)  # seeks
+        time.sleep(0.002)
+        if file.read(4) != index.to_bytes(4, "little") and CASE == "file_corrupt":
+            raise ValueError("corrupt record")
+        return index
+
+
+def reopen(worker):
+    get_worker_info().dataset.file = open("records.bin", "rb")  # noqa: SIM115
+
+
+class Noise(Dataset):
+    def __init__(self):
+        self.generator, self.legacy = torch.Generator().manual_seed(0), np.random.RandomState(0)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if CASE == "rng_torch":
+            return torch.rand(1 + index % 5, generator=self.generator).sum()
+        if CASE == "rng_global":
+            return GLOBAL_GENERATOR.random()
+        if CASE == "rng_per_sample":
+            self.legacy.seed(index)
+            return self.legacy.rand()
+        return np.random.rand() + random.random() + torch.rand(1).item()
+
+
+def seed_alike(worker):
+    np.random.seed(42)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        info, order = get_worker_info(), list(range(300))
+        if CASE == "stream_shuffled":
+            random.shuffle(order)
+        elif CASE == "stream_sharded":
+            order = order[info.id :: info.num_workers]
+        for index in order:
+            yield {"tokens": np.arange(8) + (0 if CASE == "stream_constant" else index), "label": index % 2}
+
+
+class Heavy(Dataset):
+    def __init__(self):
+        self.kept = []
+        self.names = [[f"{row}/{column:030}" for column in range(40)] for row in range(60_000 * (CASE == "copies"))]
+
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        if CASE == "leak":
+            self.kept.append(b"x" * (2 << 20))
+        if CASE == "copies":
+            sum(len(name) for row in self.names[index // 4 * 1500 :][index % 4 * 375 :][:375] for name in row)
+        time.sleep(0.06)  # slow line
+        return index
+
+
+if __name__ == "__main__":
+    dataset = {"file": Records, "rng": Noise, "stream": Stream}.get(CASE.partition("_")[0], Heavy)()
+    init = {"file_reopened": reopen, "rng_seeded_alike": seed_alike}.get(CASE)
+    for _ in DataLoader(dataset, batch_size=4, num_workers=2, worker_init_fn=init, multiprocessing_context="fork"):
+        time.sleep(0.13 * (CASE in ("leak", "copies")))

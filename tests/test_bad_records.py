@@ -1,0 +1,111 @@
+"""Recorded runs of every released format open, whole; damaged ones give what can be read."""
+
+import io
+import json
+import os
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from jobs import LIMIT, problems
+
+from dltrace.analysis.diagnosis import diagnose
+from dltrace.analysis.loading import load_run
+from dltrace.exporters import json_report, terminal
+from dltrace.journal import format, records
+from dltrace.settings import UsageError
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1.tar.xz"
+
+
+def unpack(folder):
+    with tarfile.open(FIXTURE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "format-1"
+
+
+def report_of(folder):
+    diagnosis = diagnose(load_run([folder]))
+    terminal.print_report(diagnosis, io.StringIO())
+    return json.loads(json.dumps(json_report.report(diagnosis), allow_nan=False))
+
+
+def test_a_run_of_format_1_opens_whole(tmp_path):
+    """Never record this fixture again: it stands for the runs that users keep."""
+    crash, hang = (report_of(unpack(tmp_path) / name) for name in ("crash", "hang"))
+    fields = ("kind", "rank", "batch", "sample")
+    assert [problems(crash)[0][name] for name in fields] == ["native-crash", 1, 5, 41]
+    assert [problems(hang)[0][name] for name in fields] == ["skipped-backward", 1, 5, None]
+    assert (crash["outcome"], hang["outcome"], crash["gaps"], hang["gaps"]) == ("failed", "hung", [], [])
+    assert [each["batches"] for each in hang["trainers"]] == [40, 40]
+
+
+def test_a_half_copied_journal_gives_what_it_has_and_counts_the_rest(tmp_path):
+    folder = unpack(tmp_path) / "hang"
+    steps = format.layout("trainer").regions[records.Step]
+    os.truncate(load_run([folder]).trainers[0].path, steps.start + 10 * format.slot_size(records.Step) + 5)
+    assert len(load_run([folder]).trainers[0].journal.records(records.Step)) == 10
+    gaps = " ".join(report_of(folder)["gaps"])
+    assert "records could not be read" in gaps
+    assert "Cut short or damaged: trainer-" in gaps
+
+
+def test_a_newer_format_gets_a_one_line_refusal(workspace):
+    folder = unpack(workspace.folder) / "crash"
+    with open(next(folder.rglob("trainer-*.dlj")), "r+b") as file:
+        os.pwrite(file.fileno(), b"\2", len(format.MAGIC))
+    result = workspace.dltrace("report", folder)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "upgrade" in result.stderr
+
+
+def damage(path, chance):
+    size = path.stat().st_size
+    named = format.FILE_NAME.fullmatch(path.name)
+    starts = [0, 0, *(region.start for region in format.layout(named[1]).regions.values())] if named else [0]
+    with open(path, "r+b") as file:
+        for _ in range(chance.choice([1, 5, 50])):
+            filler = chance.choice(
+                [chance.randbytes(chance.choice([1, 8, 300])), bytes(600), b"\xff" * 64, format.EVENT_MARK * 900]
+            )
+            os.pwrite(file.fileno(), filler, chance.choice(starts) + chance.randrange(chance.choice([64, 1024, 4096])))
+    if chance.random() < 0.2:
+        os.truncate(path, chance.choice([0, 30, chance.randrange(size + 1)]))
+    if chance.random() < 0.1:
+        path.unlink()
+
+
+def fuzz(folder, rounds):
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+    source, copy = unpack(folder), folder / "copy"
+    for seed in range(rounds):
+        chance = random.Random(seed)
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(source / chance.choice(["crash", "hang"]), copy)
+        files = sorted(path for path in copy.rglob("*") if path.is_file())
+        for path in chance.sample(files, chance.choice([1, 2, len(files)])):
+            damage(path, chance)
+        print("seed", seed, flush=True)
+        try:
+            assert report_of(copy)["schema"] == 1
+        except UsageError as error:
+            assert "format" in str(error) or "holds no run" in str(error)
+
+
+def test_no_damage_crashes_the_report_within_a_gigabyte(tmp_path):
+    result = subprocess.run([sys.executable, __file__, tmp_path, "150"], capture_output=True, text=True, timeout=LIMIT)
+    assert result.returncode == 0, result.stdout[-20:] + result.stderr
+
+
+def test_folders_of_different_runs_are_not_merged(tmp_path):
+    with pytest.raises(UsageError, match="different runs"):
+        load_run(list(unpack(tmp_path).iterdir()))
+
+
+if __name__ == "__main__":
+    fuzz(Path(sys.argv[1]), int(sys.argv[2]))

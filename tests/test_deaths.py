@@ -1,0 +1,157 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import DLTRACE, EXAMPLES, SCRIPTS, check_cause, problems, wait_for
+
+SCRIPT = SCRIPTS / "deaths.py"
+SPAWN, FORK = "multiprocessing_context='spawn'", "multiprocessing_context='fork'"
+
+
+@pytest.mark.parametrize(
+    ("words", "kind", "marker", "expected"),
+    [
+        (["segfault", FORK], "native-crash", "crashes", {"sample": 21, "batch": 5, "worker": 1}),
+        (["segfault", SPAWN, "persistent_workers=True"], "native-crash", "crashes", {"sample": 21, "worker": 1}),
+        (["segfault", "multiprocessing_context='forkserver'"], "native-crash", "crashes", {"sample": 21}),
+        (["segfault", "num_workers=0"], "native-crash", "crashes", {"sample": 21, "batch": 5, "worker": None}),
+        (["subset"], "native-crash", "crashes", {"sample": 21, "batch": 2}),
+        (["abort", "batch_size=None"], "native-crash", "aborts", {"sample": 21, "mentions": ["SIGABRT"]}),
+        (["shrunk_file", FORK], "native-crash", "reads the mapping", {"mentions": ["SIGBUS", "table.bin"]}),
+        (["raise"], "sample-error", "raises", {"sample": 21, "batch": 5}),
+        (["raise", "num_workers=0"], "sample-error", "raises", {"sample": 21, "batch": 5}),
+        (["getitems"], "sample-error", "raises", {"sample": 21}),
+        (["stream"], "sample-error", "stream fails", {"sample": None}),
+        (["odd_shape"], "sample-error", "iterates", {"sample": 21, "mentions": ["[5]", "[4]"]}),
+        (["odd_shape", "batch_size=2", "num_workers=0"], "sample-error", "iterates", {"sample": 21}),
+        (["none"], "sample-error", "iterates", {"sample": 21, "mentions": ["NoneType"]}),
+        (["sys_exit"], "worker-exit", "exits", {"sample": 21, "mentions": ["status 3"]}),
+        (["os_exit"], "worker-exit", "exits at once", {"sample": 21}),
+        (["native_exit"], "worker-exit", "iterates", {"sample": 21, "mentions": ["status 7"]}),
+        (["kills_itself"], "external-signal", "kills", {"mentions": ["SIGKILL"]}),
+        (["memory"], "out-of-memory", "allocates", {"sample": 21}),
+        (["init"], "worker-startup", "init fails", {"mentions": ["no database"]}),
+        (["lambda", SPAWN], "worker-startup", "defines a lambda", {"mentions": ["Rows.transform"]}),
+        (["no_guard", SPAWN], "worker-startup", "iterates", {"mentions": ["__main__"]}),
+        (["kept_batches"], "fd-exhaustion", "iterates", {"mentions": ["128", "clone"]}),
+        (["own_error"], "exception", "own error", {"batch": 3}),
+        (["silent_exit"], "unexplained", "iterates", {"mentions": ["status 5"]}),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_the_cause_of_a_death_is_named_and_printed_last(workspace, words, kind, marker, expected):
+    result = workspace.dltrace(SCRIPT, *words)
+    report = workspace.report()
+    assert result.returncode != 0
+    assert report["outcome"] == "failed"
+    cause = check_cause(report, SCRIPT, kind, marker, severity="error", **expected)
+    assert result.stderr.rstrip().endswith(cause["fix"])
+
+
+def test_a_worker_that_leaks_descriptors(workspace):
+    workspace.dltrace("--on-hang", "abort", SCRIPT, "open_files")
+    check_cause(workspace.report(), SCRIPT, "fd-exhaustion", "iterates", mentions=["128"])
+
+
+def test_a_caught_sample_error_is_only_information(workspace):
+    assert workspace.dltrace(SCRIPT, "caught").returncode == 0
+    report = workspace.report()
+    assert not problems(report)
+    assert [(each["kind"], each["sample"]) for each in report["findings"]] == [("sample-error", 21)]
+
+
+def test_a_worker_that_is_slow_at_shutdown(workspace):
+    workspace.dltrace(SCRIPT, "slow_at_end", FORK)
+    check_cause(workspace.report(), SCRIPT, "worker-shutdown", "sleeps", mentions=["SIGTERM", "not empty"], sample=21)
+
+
+def test_workers_terminated_while_they_import(workspace):
+    workspace.dltrace(SCRIPT, "never_read", SPAWN, "num_workers=4")
+    check_cause(workspace.report(), SCRIPT, "worker-shutdown", "starts in vain", mentions=["starting"])
+
+
+def test_users_still_get_their_faulthandler_dump(workspace):
+    result = workspace.dltrace(SCRIPT, "faulthandler", "num_workers=0")
+    assert result.returncode == -signal.SIGSEGV
+    assert result.stderr.count("Fatal Python error: Segmentation fault") == 1
+    check_cause(workspace.report(), SCRIPT, "native-crash", "crashes")
+
+
+@pytest.mark.parametrize(("case", "advice"), [("shm_small", "--shm-size"), ("shm_kept", "clone")])
+def test_full_shared_memory(workspace, case, advice):
+    private_shm = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=12m tmpfs /dev/shm && exec "$@"', "--"]
+    if not shutil.which("unshare") or subprocess.run([*private_shm, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a private /dev/shm")
+    workspace.run([*private_shm, *DLTRACE, "--on-hang", "abort", SCRIPT, case])
+    check_cause(workspace.report(), SCRIPT, "shm-full", "iterates", mentions=[advice])
+
+
+WAITS = """
+    import sys
+    from torch.utils.data import DataLoader
+    for batch in DataLoader(range(100), num_workers=1, multiprocessing_context="fork"):
+        print(flush=True)
+        sys.stdin.readline()
+"""
+
+
+@pytest.mark.parametrize("victim", ["worker", "trainer"])
+def test_sigkill_is_not_blamed_on_memory(workspace, victim):
+    script = workspace.script(WAITS)
+    job = workspace.start([*DLTRACE, script], stdin=subprocess.PIPE)
+    job.stdout.readline()
+    os.kill(next(each.pid for each in workspace.timeline().processes if each.role == victim), signal.SIGKILL)
+    job.wait()
+    check_cause(
+        workspace.report(), script, "external-signal", mentions=["SIGKILL"], worker=0 if victim == "worker" else None
+    )
+
+
+@pytest.fixture
+def memory_cgroup():
+    """A child of this process's own cgroup, with a small limit."""
+    rows = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    root, limit = ("memory" + rows["memory"], "memory.limit_in_bytes") if "memory" in rows else (rows[""], "memory.max")
+    folder = Path(f"/sys/fs/cgroup/{root}/dltrace-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("needs the right to make a cgroup")
+    try:
+        if not (folder / limit).exists():
+            pytest.skip("needs a cgroup with the memory controller")
+        (folder / limit).write_text(str(1500 << 20))
+        yield folder
+    finally:
+        wait_for(lambda: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
+
+
+def test_the_kernels_out_of_memory_kill(memory_cgroup, workspace):
+    script = workspace.script("""
+        from torch.utils.data import DataLoader
+        class Hungry:
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                return len([b"x" * (1 << 20) for _ in range(4000 if index == 5 else 1)])
+        list(DataLoader(Hungry(), num_workers=1, multiprocessing_context="fork"))
+    """)
+    workspace.run(["sh", "-c", f'echo $$ > {memory_cgroup}/cgroup.procs && exec "$@"', "--", *DLTRACE, script])
+    check_cause(
+        workspace.report(), script, "out-of-memory", mentions=["oom_kill", "1.5 GiB"], sample=5, confidence="proven"
+    )
+
+
+def test_a_command_that_never_imports_torch(workspace):
+    result = workspace.dltrace("run", "--", sys.executable, "-c", "raise SystemExit(4)")
+    assert result.returncode == 4
+    assert "No process was traced" in result.stderr
+
+
+def test_the_readmes_example(workspace):
+    assert "sample 137" in workspace.dltrace(EXAMPLES / "worker_segfault.py").stderr

@@ -1,0 +1,77 @@
+import subprocess
+
+import pytest
+from jobs import DLTRACE, SCRIPTS, check_cause, problems, text, wait_for
+
+from dltrace.journal import events
+
+SCRIPT = SCRIPTS / "garbage.py"
+
+
+@pytest.mark.parametrize(
+    ("words", "chain"),
+    [
+        (["handle", "0"], "Owner.held -> Handle"),
+        (["exception", "0"], "ImportError -> traceback -> frame check() -> local 'handle' -> Handle"),
+        (["handle", "12"], "Owner.held -> Handle"),
+        (["handle", "12", "old"], "Owner.held -> Handle"),
+    ],
+    ids=["owner", "exception", "late epoch", "old garbage in a late epoch"],
+)
+def test_a_worker_that_dies_of_inherited_garbage(workspace, words, chain):
+    assert workspace.dltrace(SCRIPT, *words).returncode == 1
+    check_cause(
+        workspace.report(), SCRIPT, "inherited-garbage", "forks", [chain], severity="error", confidence="proven"
+    )
+
+
+def test_a_process_group_hangs_the_worker(workspace):
+    workspace.dltrace("--on-hang", "abort", SCRIPT, "group", "0")
+    check_cause(
+        workspace.report(), SCRIPT, "inherited-garbage", "forks", ["Owner.held", "ProcessGroup"], severity="error"
+    )
+
+
+def test_an_old_iterator_runs_a_stray_finalizer(workspace):
+    workspace.dltrace(SCRIPT, "iterator", "0")
+    check_cause(workspace.report(), SCRIPT, "inherited-garbage", "forks", ["Owner.held", "DataLoaderIter"])
+
+
+@pytest.mark.parametrize("epoch", ["0", "12"])
+def test_a_run_that_survives_by_luck_is_warned(workspace, epoch):
+    assert workspace.dltrace(SCRIPT, "handle", epoch, "lucky").returncode == 0
+    check_cause(workspace.report(), SCRIPT, "inherited-garbage", "forks", ["Handle"], severity="warning")
+
+
+@pytest.mark.parametrize("case", ["handle", "group"])
+def test_the_guard_rescues_the_run_and_says_so(workspace, case):
+    result = workspace.dltrace("--guard", SCRIPT, case, "1")
+    assert (result.returncode, result.stdout) == (0, "6\n6\n")
+    assert "--guard kept" in text(problems(workspace.report())[0])
+
+
+def test_harmless_garbage_gets_no_warning(workspace):
+    assert workspace.dltrace(SCRIPT, "harmless", "1").returncode == 0
+    assert workspace.report()["findings"] == []
+
+
+def test_a_rehearsal_cannot_touch_anything_outside_itself(workspace):
+    job = workspace.start([*DLTRACE, SCRIPT, "meddler", "0", "lucky"], stdin=subprocess.PIPE)
+    job.stdout.readline()
+
+    def finished():
+        return [j for each in workspace.timeline().processes for j in each.rehearsals if j.events(events.Ended)]
+
+    assert wait_for(finished)[0].events(events.Hazard), "the finalizers did not run, so nothing was tested"
+    assert job.communicate("\n")[0] == "True 0.0 ['dltrace', 'log', 'scratch'] 0\n"
+
+
+def test_a_huge_heap_is_skipped_and_the_report_says_so(workspace):
+    script = workspace.script("""
+        import gc
+        from torch.utils.data import DataLoader
+        gc.disable()
+        heap = [[] for _ in range(7_000_000)]
+        list(DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+    """)
+    assert "skipped old objects" in workspace.dltrace(script).stderr

@@ -1,0 +1,81 @@
+import os
+import signal
+import subprocess
+
+import pytest
+from jobs import DLTRACE, SCRIPTS, check_cause, line_of, lines, problems
+
+SCRIPT = SCRIPTS / "hangs.py"
+ABORT = ["--hang-after", "3", "--on-hang", "abort"]
+
+
+def read_until(stream, words):
+    for line in stream:
+        if words in line:
+            return line
+    pytest.fail(f"the output ended without {words!r}")
+
+
+def without_py_spy(workspace):
+    """As in a container that forbids ptrace: py-spy is there, and fails."""
+    workspace.script("#!/bin/sh\necho 'Permission Denied' >&2\nexit 1\n", "py-spy").chmod(0o700)
+    return {"PATH": f"{workspace.folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "marker", "expected"),
+    [
+        ("lock", "worker-stuck", "waits for the lock", {"sample": 21, "mentions": ["blocked", "hold_lock"]}),
+        ("trainer", "stall", "trainer waits", {"batch": 2}),
+    ],
+)
+def test_a_hang_is_explained_and_aborted(workspace, case, kind, marker, expected):
+    assert workspace.dltrace(*ABORT, SCRIPT, case).returncode != 0
+    report = workspace.report()
+    assert report["outcome"] == "hung"
+    check_cause(report, SCRIPT, kind, marker, **expected)
+
+
+def test_a_spinning_worker(workspace):
+    workspace.dltrace(*ABORT, SCRIPT, "spin")
+    cause = check_cause(workspace.report(), SCRIPT, "worker-stuck", mentions=["spinning"], sample=21)
+    assert lines(cause)[0] in (line_of(SCRIPT, "spins"), line_of(SCRIPT, "spins on"))
+
+
+def test_the_line_is_found_without_py_spy_while_native_code_holds_the_gil(workspace):
+    workspace.dltrace(*ABORT, SCRIPT, "native", env=without_py_spy(workspace))
+    check_cause(workspace.report(), SCRIPT, "worker-stuck", "blocks in native code", sample=21)
+    assert next(each for each in workspace.timeline().processes if each.worker == 1).stacks.source == "signal"
+
+
+def test_a_loaders_timeout(workspace):
+    assert workspace.dltrace(SCRIPT, "timeout").returncode == 1
+    check_cause(workspace.report(), SCRIPT, "worker-stuck", "blocks in native code", sample=21)
+
+
+def test_a_proven_hang_is_told_at_once_and_nothing_is_killed(workspace):
+    job = workspace.start([*DLTRACE, "--hang-after", "100000", SCRIPT, "unpicklable"])
+    read_until(job.stderr, "batch-lost")
+    check_cause(workspace.report(), SCRIPT, "batch-lost", mentions=["generator"], batch=5, confidence="proven")
+
+    stacks = workspace.dltrace("stacks").stdout
+    assert "worker 0" in stacks and "hangs.py" in stacks
+    assert job.poll() is None
+
+    os.killpg(job.pid, signal.SIGINT)
+    job.wait()
+    check_cause(workspace.report(), SCRIPT, "batch-lost")
+
+
+def test_long_work_is_not_a_hang(workspace):
+    assert workspace.dltrace(*ABORT, SCRIPT, "computes").returncode == 0
+    assert not problems(workspace.report())
+
+
+def test_a_stall_that_ended_does_not_hide_a_later_error(workspace):
+    job = workspace.start([*DLTRACE, "--hang-after", "3", SCRIPT, "pause_then_error"], stdin=subprocess.PIPE)
+    read_until(job.stderr, "[stall")
+    job.communicate("\n")
+    report = workspace.report()
+    assert report["outcome"] == "failed"
+    check_cause(report, SCRIPT, "exception", mentions=["after the pause"])

@@ -1,0 +1,125 @@
+import os
+import shutil
+import signal
+import struct
+import sys
+import zlib
+
+import pytest
+from jobs import DLTRACE, SCRIPTS, check_cause, free_port, problems, torchrun, wait_for
+
+from dltrace.analysis.loading import load_run
+from dltrace.journal import format, records
+
+SCRIPT = SCRIPTS / "ranks.py"
+ABORT = ["--hang-after", "10", "--on-hang", "abort"]
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "marker", "expected"),
+    [
+        ("skips_collective", "collective-mismatch", "reduces the loss", {"rank": 1, "batch": 5}),
+        ("metric", "collective-mismatch", "computes alone", {"rank": 0, "mentions": ["MeanMetric"]}),
+        ("shapes", "collective-mismatch", "broadcasts", {"mentions": ["[3]", "[4]"]}),
+        ("both_receive", "collective-mismatch", "receives", {}),
+        ("crossed_groups", "collective-mismatch", "crosses", {}),
+        ("uneven", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
+        ("skips_backward", "skipped-backward", None, {"rank": 1, "batch": 5}),
+        ("unused", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),
+        ("unused_then_reduce", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),
+        ("raises", "exception", "raises", {"rank": 1}),
+        ("worker_dies", "native-crash", "crashes", {"rank": 1, "sample": 41}),
+        ("worker_sticks", "worker-stuck", "sticks", {"rank": 1, "sample": 41}),
+        ("straggler", "straggler", None, {"rank": 1}),
+        ("no_sampler", "duplicate-data", None, {"mentions": ["DistributedSampler"]}),
+    ],
+)
+def test_the_rank_at_fault_is_named(workspace, case, kind, marker, expected):
+    workspace.dltrace(*ABORT, *torchrun(), SCRIPT, case)
+    report = workspace.report()
+    check_cause(report, SCRIPT, kind, marker, **expected)
+    assert len(problems(report)) == 1
+
+
+@pytest.mark.parametrize("case", ["join", "long_checkpoint"])
+def test_healthy_look_alikes(workspace, case):
+    patience = "4" if case == "long_checkpoint" else "60"
+    result = workspace.dltrace("--hang-after", patience, "--on-hang", "abort", *torchrun(), SCRIPT, case)
+    assert result.returncode == 0, result.stderr
+    assert not problems(workspace.report())
+
+
+def test_every_kind_of_collective_is_recorded(workspace):
+    assert workspace.dltrace("run", "--", sys.executable, *torchrun(), SCRIPT, "every_kind").returncode == 0
+    assert not problems(workspace.report())
+    rank = workspace.timeline().trainers[1]
+    recorded = [(record, rank.calls[record.call]) for record in rank.journal.records(records.Collective)]
+    calls = [(call.operation, call.dtype, call.shape, rank.groups[call.group].ranks, call.peer) for _, call in recorded]
+    assert ("all_reduce", "float32", [2, 3], [], None) in calls
+    assert ("all_reduce", "int64", [1], [1], None) in calls
+    assert ("recv", "float32", [5], [], 0) in calls
+    reductions = [record.batch for record, call in recorded if call.operation == records.GRADIENT_REDUCTION]
+    assert reductions == [*range(20)] * 2
+    assert all(call.site.file == str(SCRIPT) for _, call in recorded if call.operation != records.UNNAMED)
+
+
+def test_torchrun_outside_dltrace_gives_one_run_and_one_verdict(workspace):
+    result = workspace.run([sys.executable, *torchrun(), "-m", "dltrace", SCRIPT, "worker_dies"])
+    assert len(list(workspace.runs.iterdir())) == 1
+    assert result.stderr.count("[native-crash") == 1
+    check_cause(workspace.report(), SCRIPT, "native-crash", "crashes", rank=1)
+
+
+def test_ranks_from_mp_spawn(workspace):
+    workspace.dltrace(SCRIPT, "worker_dies", free_port())
+    check_cause(workspace.report(), SCRIPT, "native-crash", "crashes", rank=1, sample=41)
+
+
+def test_an_elastic_restart_is_an_attempt_of_the_same_run(workspace):
+    assert workspace.dltrace(*torchrun(), "--max_restarts=1", SCRIPT, "worker_dies").returncode == 0
+    report = workspace.report()
+    assert (report["outcome"], report["run"]["attempts"]) == ("ok", 2)
+    check_cause(report, SCRIPT, "native-crash", "crashes", severity="warning", mentions=["restarted"])
+
+
+def test_slurm_tasks_share_a_run(workspace):
+    script = workspace.script("import torch\nlist(torch.utils.data.DataLoader(range(3)))")
+    step = {"SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
+    jobs = [workspace.start([*DLTRACE, script], {**step, "SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+    assert [job.wait() for job in jobs] == [0, 0]
+    report = workspace.report()
+    assert report["run"]["id"] == "slurm-77.0"
+    assert [each["rank"] for each in report["trainers"]] == [0, 1]
+
+
+def set_clock_back(folder, seconds):
+    for path in folder.rglob("*.dlj"):
+        with open(path, "r+b") as file:
+            *fields, offset = format.HEADER.unpack(file.read(format.HEADER.size))
+            header = format.HEADER.pack(*fields, offset - seconds)
+            os.pwrite(file.fileno(), header + struct.pack("<I", zlib.crc32(header)), 0)
+
+
+def test_two_nodes_with_separate_folders_give_one_verdict(workspace):
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    folders = [workspace.folder / name for name in ("first", "second")]
+    jobs = [
+        workspace.start([*DLTRACE, "--dir", folder, *launcher, f"--node_rank={rank}", SCRIPT, "worker_sticks"])
+        for rank, folder in enumerate(folders)
+    ]
+    wait_for(lambda: list(folders[1].rglob("worker-*.dlj")))
+    worker = wait_for(lambda: [each for each in load_run(folders[1:]).processes if each.sample_in_flight == 41])[0]
+    os.kill(worker.pid, signal.SIGKILL)
+    assert all(job.wait() for job in jobs)
+
+    alone = [workspace.report(folder) for folder in folders]
+    assert alone[0]["run"]["trace_id"] == alone[1]["run"]["trace_id"]
+    assert "No record of rank 1, on node 1" in alone[0]["gaps"][0]
+    check_cause(alone[0], SCRIPT, "unexplained", mentions=["rank 1"], rank=None)
+
+    set_clock_back(shutil.copytree(folders[0], workspace.folder / "skewed"), 300)
+    for first in ("first", "skewed"):
+        report = workspace.report(first, "second")
+        check_cause(report, SCRIPT, "external-signal", mentions=["SIGKILL", "rank 0"], rank=1, worker=0)
+        assert len(problems(report)) == 1
+        assert report["run"]["seconds"] < 290
