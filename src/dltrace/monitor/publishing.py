@@ -2,19 +2,110 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
+import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 
-from dltrace.analysis.diagnosis import Diagnosis
-from dltrace.analysis.timeline import Run
+from dltrace.analysis import words
+from dltrace.analysis.diagnosis import Diagnosis, diagnose
+from dltrace.analysis.findings import Finding
+from dltrace.analysis.timeline import Node, Run
+from dltrace.exporters import logs
+from dltrace.exporters.otel import measurements, work
+from dltrace.exporters.otel.channel import Channel
+from dltrace.exporters.otel.destinations import LOGS, METRICS, NOUNS, TRACES, destinations
+from dltrace.exporters.otel.model import trace_id
+from dltrace.exporters.otel.outline import Outline
+from dltrace.exporters.otel.stream import Stream
+from dltrace.exporters.otel.view import View
+from dltrace.exporters.terminal import short_path
+from dltrace.privacy import printable
 from dltrace.runs import NodeInfo
+
+_INTERVAL = 2.0
+_CPU_SHARE = 0.005
+_SLACK = 5.0  # seconds by which a record may follow the time that it bears
+_EXIT_WAIT = 4.0
+_MOST_POINTS_WAITING = 5000  # later ones stay in the record until these have gone
 
 
 class Publisher:
     def __init__(self, node: NodeInfo, load: Callable[[], Run]) -> None:
-        pass
+        self._info, self._load, self._destinations = node, load, destinations()
+        self._log: logs.LogFile | None = None
+        self._streams: list[Stream] = []
+        self._due = 0.0
+        self._since = 0.0  # by this node's own clock
+        self._measured: dict[Stream, float] = {}
+        self._stall = 0.0
 
     def tick(self) -> None:
-        pass
+        if (start := time.monotonic()) < self._due:
+            return
+        try:
+            began, run = time.time(), self._load()
+            node = self._own_node(run)
+            self._publish(View(run, node, self._hang_findings(run, node), since=self._since + node.shift))
+            self._since = began - _SLACK
+        finally:
+            now = time.monotonic()
+            self._due = now + max(_INTERVAL, (now - start) / _CPU_SHARE)
 
     def finish(self, diagnosis: Diagnosis) -> None:
-        pass
+        deadline, run = time.monotonic() + _EXIT_WAIT, diagnosis.run
+        node = self._own_node(run)
+        try:
+            self._publish(View(run, node, diagnosis.findings, is_final=True, since=self._since + node.shift))
+        finally:
+            for stream in self._streams:
+                stream.close()
+            for stream in self._streams:
+                stream.wait(deadline - time.monotonic())
+            self._report_unsent(run)
+
+    def _own_node(self, run: Run) -> Node:
+        return next(node for node in run.nodes if node.name == Path(self._info.folder).name)
+
+    def _hang_findings(self, run: Run, node: Node) -> list[Finding]:
+        """A diagnosis reads every ring, so a live one is made only once for each hang."""
+        stall = node.open_stall
+        if stall is None or stall.busy or stall.time == self._stall:
+            return []
+        self._stall = stall.time
+        return diagnose(run).findings
+
+    def _publish(self, view: View) -> None:
+        outline = Outline(view)
+        entries = logs.entries(outline)
+        if not self._streams:
+            self._streams = [Stream(Channel(view.node, each)) for each in self._destinations]
+        for stream in self._streams:
+            signal = stream.channel.destination.signal
+            if signal == TRACES:
+                stream.offer(work.closed_spans(outline))
+            elif signal == LOGS:
+                stream.offer(entries)
+            elif signal == METRICS:
+                self._measure(view, stream)
+        self._log = self._log or logs.LogFile(Path(self._info.folder), trace_id(view.node))
+        self._log.write(entries)
+
+    def _measure(self, view: View, stream: Stream) -> None:
+        since = self._measured.get(stream, 0.0)
+        is_due = view.now >= since + measurements.INTERVAL and stream.backlog < _MOST_POINTS_WAITING
+        if (is_due or view.is_final) and (points := measurements.points(view.node, since)):
+            self._measured[stream] = points[-1].time
+            stream.offer(points)
+
+    def _report_unsent(self, run: Run) -> None:
+        behind = [each for each in self._streams if each.backlog]
+        if not behind:
+            return
+        what = words.listed(words.count(each.backlog, NOUNS[each.channel.destination.signal]) for each in behind)
+        command = f"dltrace export {shlex.quote(short_path(run.folder))}"
+        with contextlib.suppress(OSError):  # nobody reads stderr any more
+            line = f"dltrace: could not send {what} ({behind[0].refusal or 'no answer'}). Later: {command}"
+            print(printable(line), file=sys.stderr)

@@ -1,0 +1,78 @@
+"""`dltrace export [RUN ...]`"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich.progress import Progress
+
+from dltrace.analysis import words
+from dltrace.analysis.diagnosis import diagnose
+from dltrace.analysis.loading import load_run
+from dltrace.cli.arguments import add_run_argument, run_folders
+from dltrace.exporters import logs
+from dltrace.exporters.otel import measurements, work
+from dltrace.exporters.otel.channel import Channel
+from dltrace.exporters.otel.destinations import LOGS, NOUNS, TRACES, Destination, destinations, is_disabled
+from dltrace.exporters.otel.model import clean, trace_id
+from dltrace.exporters.otel.outline import Outline
+from dltrace.exporters.otel.view import View
+from dltrace.exporters.terminal import open_console
+from dltrace.settings import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_argument(parser)
+    parser.add_argument("--again", action="store_true", help="also send what this endpoint has accepted before")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if is_disabled():
+        raise UsageError("OTEL_SDK_DISABLED is true, so nothing can be sent")
+    if not (wanted := destinations()):
+        raise UsageError("nowhere to send to: set OTEL_EXPORTER_OTLP_ENDPOINT, such as http://localhost:4318")
+    run = load_run(run_folders(arguments))
+    findings = diagnose(run).findings
+    sent: collections.Counter[str] = collections.Counter()
+    refusals: dict[Destination, str] = {}
+    is_saved = True
+    with Progress(console=open_console(sys.stderr), transient=True, disable=not sys.stderr.isatty()) as progress:
+        task = progress.add_task("Sending", total=len(run.nodes) * len(wanted))
+        for node in run.nodes:
+            outline = Outline(View(run, node, findings, is_final=not run.is_running))
+            # One signal that is refused must not hold back the others: Jaeger, for one, takes no logs.
+            for destination in (each for each in wanted if each not in refusals):
+                channel, items = Channel(node, destination, arguments.again), _items(outline, destination.signal)
+                total = len(items)
+                while chunk := channel.next_chunk(items):
+                    if refusal := channel.send(chunk):
+                        refusals[destination] = refusal
+                        break
+                    items = items[len(chunk) :]
+                    progress.advance(task, len(chunk) / total)
+                sent[destination.signal] += channel.sent
+                is_saved = is_saved and channel.ledger.is_saved
+
+    if sent.total():
+        counts = words.listed(words.count(count, NOUNS[signal]) for signal, count in sent.items() if count)
+        print(f"Sent {counts} of trace {clean(trace_id(run.nodes[0]))}.")
+    elif not refusals:
+        print("This endpoint has all of the run already. --again sends it once more.")
+    if run.is_running:
+        print("The run is still going, so its open spans were not sent.")
+    if not is_saved:
+        print("The run's folder cannot be written, so another export would send these again.")
+    if refusals:
+        reasons = words.listed(f"the {each.signal} ({reason})" for each, reason in refusals.items())
+        raise UsageError(f"could not send {reasons}")
+    return 0
+
+
+def _items(outline: Outline, signal: str) -> Sequence[Any]:
+    if signal == TRACES:
+        return work.closed_spans(outline)
+    return logs.entries(outline) if signal == LOGS else measurements.points(outline.view.node, 0.0)

@@ -1,0 +1,1 @@
+"""A run as OpenTelemetry spans, log records and metrics. Only `sdk` imports the SDK."""

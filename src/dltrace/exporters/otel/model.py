@@ -1,0 +1,126 @@
+"""What is exported, as plain data. Ids come from the record alone, so every sender arrives at the same ones."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dltrace import privacy
+from dltrace.analysis.timeline import Node, Process
+from dltrace.frames import Frame
+
+Attributes = dict[str, Any]
+_LONGEST_TEXT = 8000
+
+
+class Event(NamedTuple):
+    time: float
+    name: str
+    attributes: Attributes
+
+
+@dataclass
+class Span:
+    id: str
+    parent: str
+    kind: str
+    name: str
+    start: float
+    end: float | None  # None while it is open
+    attributes: Attributes = field(default_factory=dict)  # known from its start
+    results: Attributes = field(default_factory=dict)  # known at its end
+    error: str = ""
+    events: list[Event] = field(default_factory=list)
+    links: list[Span] = field(default_factory=list)
+
+
+class Entry(NamedTuple):
+    """A line of the log, and a log record."""
+
+    id: str
+    time: float
+    level: str
+    event: str
+    message: str
+    span: str
+    attributes: Attributes
+
+
+class Instrument(NamedTuple):
+    name: str
+    unit: str
+    is_counter: bool = False
+
+
+class Point(NamedTuple):
+    time: float
+    instrument: Instrument
+    value: float
+    attributes: Attributes
+    start: float = 0.0  # where a counter was zero
+
+
+class Origin(NamedTuple):
+    """What all that a node sends has in common."""
+
+    trace_id: str
+    resource: Attributes
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def trace_id(node: Node) -> str:
+    return node.info.trace_id or 2 * digest(node.info.run_id)  # a node whose node.json was lost has none
+
+
+def origin(node: Node) -> Origin:
+    resource = {
+        "service.name": "dltrace",
+        "service.instance.id": f"{node.info.run_id}/{node.name}",
+        "host.name": node.info.host or node.name,
+        "dltrace.run.id": node.info.run_id,
+    }
+    return Origin(trace_id(node), resource)
+
+
+def run_span_id(node: Node) -> str:
+    return digest(trace_id(node), node.info.run_id)  # runs under one TRACEPARENT share a trace
+
+
+def process_span_id(process: Process) -> str:
+    if process.spawn and process.parent:  # its journal may not exist yet, or any more
+        return digest(process_span_id(process.parent), process.pid, process.spawn.epoch)
+    return digest(run_span_id(process.node), process.node.name, process.path.name)
+
+
+def timed_id(process: Process, name: str, time: float) -> str:
+    """For what has no number of its own. The node's own clock is used, since its shift depends on who reads."""
+    return digest(process_span_id(process), name, round(time - process.journal.clock_offset, 4))
+
+
+def identity(process: Process) -> Attributes:
+    return {"process.pid": process.pid, "dltrace.rank": process.rank, "dltrace.worker": process.worker}
+
+
+def place(frame: Frame | None) -> Attributes:
+    return {"code.file.path": frame.file, "code.line.number": frame.line} if frame else {}
+
+
+def clean(text: str) -> str:
+    # Masked before it is cut, since half a secret no longer looks like one.
+    return privacy.printable(privacy.mask(text))[:_LONGEST_TEXT]
+
+
+def cleaned(attributes: Mapping[str, Any]) -> Attributes:
+    """Without empty values, secrets and control codes."""
+    return {name: _cleaned(value) for name, value in attributes.items() if value not in (None, "", [])}
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_cleaned(each) for each in value]
+    return clean(value) if isinstance(value, str) else value

@@ -1,0 +1,141 @@
+"""Chooses the spans that give a node's trace its shape. The log is written from the same ones."""
+
+from __future__ import annotations
+
+from dltrace.analysis.findings import ERROR, Finding
+from dltrace.analysis.rules.workers import has_died
+from dltrace.analysis.timeline import Epoch, Process
+from dltrace.exporters.otel import budget, spans
+from dltrace.exporters.otel.model import Span, digest, process_span_id, run_span_id
+from dltrace.exporters.otel.view import HOLD, View
+from dltrace.journal import events
+from dltrace.journal.reader import Journal
+
+_SYNCS_BEFORE_FORK, _SYNCS_AFTER_FORK = 4, 2
+_RECENT_EPOCHS = 3
+_RECENT_SYNCS = 50
+_STALLS = 5
+
+
+class Outline:
+    """A span is only ever added with its ancestors and with what it links to, so the trace stays connected."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.spans: dict[str, Span] = {}
+        self.findings: list[tuple[Finding, str]] = []  # each with the id of the span that it belongs to
+        self._syncs: dict[Process, list[Span]] = {}
+
+        if view.leads:
+            self._add(spans.run_span(view))
+        for allowance in view.allowances:
+            self._add_steady(allowance)
+        for trainer, room in view.failed.items():
+            self._add_ending(trainer, room // 2)  # the other half is for its last batches and collectives
+        # Every node of a hung job stalls. Those with a detailed rank speak for the rest.
+        if view.leads or any(each.spans for each in view.allowances):
+            for stall in [each for each in view.node.events(events.Stall) if not each.busy][:_STALLS]:
+                self._add(spans.stall_span(view, stall))
+        for finding in view.own_findings:
+            self._add_finding(finding)
+
+    def _add(self, span: Span) -> Span:
+        return self.spans.setdefault(span.id, span)
+
+    def _add_process(self, process: Process) -> Span:
+        if known := self.spans.get(process_span_id(process)):
+            return known
+        parent = run_span_id(process.node)
+        if process.role == "worker" and process.parent:
+            parent = (self._add_iterator(process.epoch) if process.epoch else self._add_process(process.parent)).id
+        span = self._add(spans.process_span(self.view, process, parent))
+        if span.error and process.role == "worker":
+            self._link(span, process)
+        return span
+
+    def _add_iterator(self, epoch: Epoch) -> Span:
+        if known := self.spans.get(spans.iterator_id(epoch.trainer, epoch.start.id)):
+            return known
+        self._add_process(epoch.trainer)
+        span = self._add(spans.iterator_span(self.view, epoch))
+        if fork := spans.workers_fork_span(epoch, span):
+            self._add(fork)
+        return span
+
+    def _syncs_of(self, trainer: Process) -> list[Span]:
+        if trainer not in self._syncs:
+            self._syncs[trainer] = spans.sync_spans(self.view, trainer)
+        return self._syncs[trainer]
+
+    def _link(self, span: Span, worker: Process) -> None:
+        syncs = self._syncs_of(worker.parent) if worker.parent else []
+        before = [each for each in syncs if each.start <= worker.started]
+        after = [each for each in syncs if worker.started < each.start <= worker.last_seen]
+        fork = self.spans.get(digest(span.parent, "fork"))
+        linked = [fork, *before[-_SYNCS_BEFORE_FORK:], *after[-_SYNCS_AFTER_FORK:]]
+        span.links = [self._add(each) for each in linked if each]
+
+    def _add_steady(self, allowance: budget.Allowance) -> None:
+        trainer, journal = allowance.trainer, allowance.trainer.journal
+        self._add_process(trainer)
+        if not allowance.spans:
+            return
+        kept = {number for number, epoch in trainer.epochs.items() if allowance.keeps(epoch)}
+        for number in sorted(kept):
+            self._add_iterator(trainer.epochs[number])
+        for worker in trainer.workers:
+            if worker.spawn and worker.spawn.epoch in kept and worker.spawn.worker < budget.WORKERS_SHOWN:
+                is_in_hand = worker.ended is not None and worker.ended < self.view.since - HOLD
+                if not is_in_hand:
+                    self._add_process(worker)
+        sampled = (
+            ("sync", events.NOTES, self._syncs_of(trainer)),
+            ("fork", events.LIFE, spans.other_fork_spans(trainer)),
+        )
+        for kind, log, candidates in sampled:
+            items = ((span.start, span.name, span) for span in candidates)
+            for span in allowance.sample(kind, items, _has_wrapped(journal, log)):
+                self._add(span)
+
+    def _add_ending(self, trainer: Process, room: int) -> None:
+        """What matters most comes first, until the room is used up."""
+        limit = len(self.spans) + room
+        self._add_process(trainer)
+        epochs = list(trainer.epochs.values())
+        recent = [each for each in reversed(epochs) if not each.end or each in epochs[-_RECENT_EPOCHS:]]
+        workers = [
+            each
+            for each in reversed(trainer.workers)
+            if each.epoch in recent or each.ended is None or each.ended > trainer.last_seen - 1
+        ]
+        subjects: list[Epoch | Process] = [*filter(has_died, workers), *recent, *workers]
+        for subject in subjects:
+            if len(self.spans) >= limit:
+                return
+            if isinstance(subject, Epoch):
+                self._add_iterator(subject)
+            else:
+                self._add_process(subject)
+        for span in self._syncs_of(trainer)[::-1][: max(0, min(limit - len(self.spans), _RECENT_SYNCS))]:
+            self._add(span)
+
+    def _add_finding(self, finding: Finding) -> None:
+        process = finding.process
+        if process is None:
+            self.findings.append((finding, run_span_id(self.view.node)))
+            return
+        # A worker that ended well was sent at once, so its trainer carries the finding.
+        if process.role == "worker" and process.parent and finding.severity != ERROR and not has_died(process):
+            process = process.parent
+        span = self._add_process(process)
+        span.events.append(spans.finding_event(finding))
+        if finding.severity == ERROR:
+            span.error = finding.summary
+            if process.role == "worker":
+                self._link(span, process)
+        self.findings.append((finding, span.id))
+
+
+def _has_wrapped(journal: Journal, log: str) -> bool:
+    held = sum(len(journal.events(kind)) for kind, stored_in in events.LOG_OF.items() if stored_in == log)
+    return journal.written(log) > held
