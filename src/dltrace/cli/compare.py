@@ -1,0 +1,51 @@
+"""`dltrace compare A B`"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+
+from dltrace.analysis.compare import compare
+from dltrace.analysis.diagnosis import diagnose
+from dltrace.analysis.loading import load_run
+from dltrace.exporters.comparison import NO_SPEED, print_comparison
+from dltrace.settings import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="A", help="the baseline: a run's folder, or a folder of runs for its latest")
+    parser.add_argument("after", metavar="B", help="the run to judge")
+    parser.add_argument(
+        "--fail-if-slower", metavar="PERCENT", help="exit with 1 if B's steps take this much more time than A's"
+    )
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise UsageError(f"--fail-if-slower must be a percentage of 0 or more, not {text!r}")
+    return percent
+
+
+def main(arguments: argparse.Namespace) -> int:
+    limit = None if arguments.fail_if_slower is None else _percent(arguments.fail_if_slower)
+    before, after = load_run([arguments.before]), load_run([arguments.after])
+    for run in (before, after):
+        if not run.trainers:
+            raise UsageError(f"there is nothing to compare: {run.folder} recorded no trainer")
+    comparison = compare(diagnose(before), diagnose(after))
+    print_comparison(comparison, sys.stdout)
+    sys.stdout.flush()
+    if before.folder == after.folder:
+        print("dltrace: A and B are the same run; a folder of runs stands for its latest", file=sys.stderr)
+    if limit is None:
+        return 0
+    if comparison.slowdown is None:  # a check that cannot be made must not pass
+        raise UsageError(f"--fail-if-slower cannot be checked: {NO_SPEED}")
+    if is_slower := 100 * comparison.slowdown > limit:
+        print(f"dltrace: B is {comparison.slowdown:,.1%} slower, and the limit is {limit:g}%", file=sys.stderr)
+    return int(is_slower)

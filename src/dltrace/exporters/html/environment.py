@@ -1,0 +1,52 @@
+"""The tables that say what ran where."""
+
+from __future__ import annotations
+
+import datetime
+import shlex
+
+from dltrace.analysis import words
+from dltrace.analysis.timeline import Process, Run
+from dltrace.exporters.json_report import versions
+from dltrace.journal import events, records
+
+_MOST_LOADERS = 6
+
+
+def _run_table(run: Run) -> dict[str, object]:
+    table: dict[str, object] = {"id": run.info.run_id, "command": shlex.join(run.info.command)}
+    if 0 < run.started < 1e11:
+        table["started"] = (
+            f"{datetime.datetime.fromtimestamp(run.started, datetime.timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+        )
+    table["nodes"] = words.listed(node.name for node in run.nodes)
+    table["trace id"] = run.info.trace_id
+    options = {name: value for name, value in run.info.settings.items() if name != "dir"}
+    return table | {"--" + name.replace("_", "-"): value for name, value in options.items()}
+
+
+def _machine_table(trainer: Process) -> dict[str, object]:
+    table: dict[str, object] = {"host": trainer.node.info.host}
+    samples = [journal.last(records.NodeSample) for journal in trainer.node.monitors]
+    if sample := next(filter(None, samples), None):
+        table |= {"memory limit": words.size(sample.memory_limit), "/dev/shm": words.size(sample.shm_size)}
+    for device in trainer.journal.events(events.CudaDevice):
+        table[f"cuda:{device.device}"] = f"{device.name}, {words.size(device.memory)}"
+    if joined := trainer.journal.last(events.Distributed):
+        table |= {"backend": joined.backend, "world size": joined.world_size}
+    return table
+
+
+def environment(run: Run, trainer: Process | None) -> list[tuple[str, dict[str, object]]]:
+    """Titled tables. One trainer speaks for the rest."""
+    tables = [("Run", _run_table(run))]
+    if trainer:
+        started = trainer.journal.last(events.Started)
+        tables.append(("Versions", dict(versions(trainer))))
+        tables.append((f"Machine of {trainer.name}", _machine_table(trainer)))
+        tables.append((f"Variables of {trainer.name}", dict(started.environment) if started else {}))
+        for loader in list(trainer.loaders.values())[:_MOST_LOADERS]:
+            made = {"made at": loader.site, "length": loader.length}
+            sizes = {"batch_size": loader.batch_size, "num_workers": loader.workers}
+            tables.append((f"{loader.dataset} loader", {**made, **sizes, **loader.settings}))
+    return [(title, table) for title, table in tables if table]

@@ -1,0 +1,233 @@
+"""A trainer and its workers as lanes of marks, which the HTML timeline and the Perfetto trace both draw."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dltrace.analysis import words
+from dltrace.analysis.activity import activity
+from dltrace.analysis.diagnosis import Diagnosis
+from dltrace.analysis.timeline import Process, Run
+from dltrace.frames import Frame, users_frame
+from dltrace.journal import events, records
+
+EVERYTHING = 1 << 30
+_BEFORE_START = 3600.0  # anything older has lost its clock to a damaged header
+
+# Kinds of mark that share a track, in the order that tracks are shown.
+TRACKS = {
+    "epochs": ("startup", "epoch"),
+    "process": ("life",),
+    "spans": ("span",),
+    "batches": ("wait", "batch", "load", "open"),
+    "metric syncs": ("sync",),
+    "collectives": ("collective",),
+    "collections": ("gc",),
+    "stalls": ("stall",),
+    "events": ("fork", "signal", "error", "finding", "death"),
+}
+_TRACK_OF = {kind: track for track, kinds in TRACKS.items() for kind in kinds}
+
+
+class Mark(NamedTuple):
+    kind: str
+    name: str
+    start: float
+    end: float | None  # None for an instant
+    site: Frame | None = None
+    facts: dict[str, int | str] = {}
+    link: Process | None = None  # the worker that a fork made, on both the fork and the worker's life
+
+
+class Lane(NamedTuple):
+    name: str
+    note: str
+    role: str
+    processes: list[Process]  # a worker's lane holds its successors of later epochs too
+
+
+def lanes_of(top: Process) -> list[Lane]:
+    """Its own lane, then one for each worker of each of its loaders."""
+    name = top.name.removeprefix("the ") + (f", restart {top.attempt}" if top.attempt else "")
+    slots = collections.defaultdict(list)
+    for worker in top.workers:
+        slots[worker.spawn.loader if worker.spawn else -1, worker.worker or 0].append(worker)
+    lanes = [Lane(name, f"pid {top.pid} on {top.node.name}", top.role, [top])]
+    for (loader, number), workers in sorted(slots.items()):
+        dataset = top.loaders[loader].dataset if loader in top.loaders else ""
+        lanes.append(Lane(f"worker {number}", dataset, "worker", workers))
+    return lanes
+
+
+def tops(run: Run) -> list[Process]:
+    """Every trainer, then the workers whose trainer left no journal."""
+    return run.trainers + [each for each in run.processes if each.role == "worker" and each.parent is None]
+
+
+def lane_marks(diagnosis: Diagnosis, lane: Lane, recent: int = EVERYTHING) -> list[Mark]:
+    """The lane's marks, with at most about `recent` records of each ring: the newest."""
+    marks, left = [], recent
+    for finding in diagnosis.findings:
+        if finding.process in lane.processes and finding.time:
+            facts: dict[str, int | str] = {"finding": finding.kind, "severity": finding.severity}
+            marks.append(Mark("finding", finding.summary, finding.time, None, None, facts))
+    for process in reversed(lane.processes):
+        if process.role == "worker":
+            marks += [_life(process), *_loads(process, left)]
+            left = max(0, left - process.journal.written(records.Fetch))
+        else:
+            marks += [*_epochs(process, recent), *_batches(process, recent), *_collectives(process, recent)]
+            marks += [*_syncs(process, recent), *_forks(process, recent)]
+        marks += [*_spans(process, recent), *_troubles(process)]
+    return [mark for mark in marks if mark.start > diagnosis.run.started - _BEFORE_START]
+
+
+def job_marks(run: Run) -> list[Mark]:
+    """What happened to whole nodes: stalls, signals and GPU errors."""
+    marks = []
+    for node in run.nodes:
+        where: dict[str, int | str] = {"node": node.name}
+        ends = [end.time for end in node.events(events.StallEnd)]
+        # A stall is written again when it turns out to be a hang, and the later word counts.
+        for stall in {each.since: each for each in node.events(events.Stall)}.values():
+            end = next((time for time in ends if time >= stall.time), run.last_seen)
+            marks.append(Mark("stall", f"no progress {stall.busy}".strip(), stall.since, end, None, where))
+        for aborted in node.events(events.Aborted):
+            marks.append(Mark("signal", "dltrace ended the hung job", aborted.time, None, None, where))
+        for error in node.events(events.GpuError):
+            marks.append(Mark("error", f"Xid {error.xid} on GPU {error.gpu}", error.time, None, None, where))
+        for journal in node.supervisors:
+            for got in journal.events(events.SignalReceived):
+                sender = f" from {got.sender_name} (pid {got.sender})" if got.sender else ""
+                marks.append(Mark("signal", words.signal_name(got.signal) + sender, got.time, None, None, where))
+    return [mark for mark in marks if mark.start > run.started - _BEFORE_START]
+
+
+def rows(marks: Iterable[Mark]) -> list[tuple[str, list[Mark]]]:
+    """Each track's marks in time order, over as many rows as it takes for none to overlap."""
+    packed: dict[str, list[list[Mark]]] = {track: [] for track in TRACKS}
+    for mark in sorted(marks, key=lambda mark: (mark.start, -(mark.end or 0))):
+        if mark.end is not None and mark.end < mark.start:
+            mark = mark._replace(end=mark.start)
+        own = packed[_TRACK_OF[mark.kind]]
+        if free := next((row for row in own if (row[-1].end or 0) <= mark.start), None):
+            free.append(mark)
+        else:
+            own.append([mark])
+    return [(track, row) for track, own in packed.items() for row in own]
+
+
+def _newest(count: int) -> slice:
+    """Of the rare events, a lane without detail still shows the last few."""
+    return slice(-max(count, 8), None)
+
+
+def _epochs(trainer: Process, recent: int) -> Iterator[Mark]:
+    if first := trainer.epochs.get(1):
+        yield Mark("startup", "start-up", trainer.started, first.start.time)
+    for epoch in list(trainer.epochs.values())[_newest(recent)]:
+        name = f"{epoch.loader.dataset if epoch.loader else 'loader'} epoch {epoch.start.number}"
+        facts: dict[str, int | str] = {"ended": "no"}
+        if end := epoch.end:
+            facts = {"ended": end.reason, "batches": end.batches, "data wait": words.duration(end.waited)}
+        yield Mark("epoch", name, epoch.start.time, end.time if end else trainer.last_seen, epoch.start.site, facts)
+
+
+def _batches(trainer: Process, recent: int) -> Iterator[Mark]:
+    steps = trainer.journal.tail(records.Step, recent) if recent else []
+    # The last batch lasts until whatever the trainer is in now began, which has a mark of its own.
+    last_end = trainer.last_seen if trainer.status == 0 else activity(trainer).since or trainer.last_seen
+    ends = [*(step.time - step.wait for step in steps[1:]), last_end]
+    for step, end in zip(steps, ends, strict=False):
+        if (epoch := trainer.epochs.get(step.epoch)) and epoch.end:
+            end = min(end, epoch.end.time)
+        yield Mark("wait", "data wait", step.time - step.wait, step.time, None, {"batch": step.batch})
+        yield Mark("batch", "batch", step.time, end, None, {"batch": step.batch})
+
+
+def _collectives(trainer: Process, recent: int) -> Iterator[Mark]:
+    names = {number: words.call(call) for number, call in trainer.calls.items()} if recent else {}
+    for each in trainer.journal.tail(records.Collective, recent) if recent else ():
+        if call := trainer.calls.get(each.call):
+            facts: dict[str, int | str] = {"batch": each.batch} if each.batch >= 0 else {}
+            if call.operation == records.UNNAMED:
+                yield Mark("collective", "unnamed collectives", each.time, None, None, {**facts, "count": each.size})
+            else:
+                yield Mark("collective", names[each.call], each.time, None, call.site, {**facts, "number": each.number})
+
+
+def _syncs(trainer: Process, recent: int) -> Iterator[Mark]:
+    calls = {(call.time, call.method): call for call in trainer.journal.events(events.MetricCall)}  # an end replaces
+    for call in list(calls.values())[_newest(recent)]:
+        counts = collections.Counter(call.collectives)
+        facts: dict[str, int | str] = dict(counts)
+        end = trainer.last_seen if call.seconds is None else call.time + call.seconds
+        if call.seconds is None:
+            facts["ended"] = "no"
+        yield Mark("sync", f"{call.metric}.{call.method}()", call.time, end, call.site, facts)
+
+
+def _forks(trainer: Process, recent: int) -> Iterator[Mark]:
+    if not recent:
+        return
+    workers = {(each.spawn.epoch, each.spawn.worker): each for each in trainer.workers if each.spawn}
+    for fork in trainer.journal.events(events.Fork)[_newest(recent)]:
+        name, worker = "fork", None
+        if fork.epoch is not None and fork.worker is not None:
+            name, worker = f"fork of worker {fork.worker}", workers.pop((fork.epoch, fork.worker), None)
+        facts: dict[str, int | str] = {"CUDA initialised": "yes" if fork.cuda else "no"}
+        if fork.threads:
+            facts["other threads"] = words.listed(thread.name for thread in fork.threads)
+        yield Mark("fork", name, fork.time, None, fork.site, facts, worker)
+    for worker in workers.values():  # by spawn or forkserver
+        site = worker.epoch.start.site if worker.epoch else None
+        yield Mark("fork", f"start of worker {worker.worker}", worker.started, None, site, {}, worker)
+
+
+def _life(worker: Process) -> Mark:
+    facts: dict[str, int | str] = {"pid": worker.pid, "batches": worker.journal.count(records.FETCHES)}
+    facts["ended"] = "no" if worker.is_alive else words.ending(worker.status)
+    return Mark("life", worker.name, worker.started, worker.last_seen, None, facts, worker)
+
+
+def _loads(worker: Process, recent: int) -> Iterator[Mark]:
+    for fetch in worker.journal.tail(records.Fetch, recent) if recent else ():
+        facts: dict[str, int | str] = {"batch": fetch.batch} if fetch.batch >= 0 else {}
+        facts["samples"] = fetch.samples
+        if fetch.slowest >= 0:
+            facts["slowest sample"] = f"{fetch.slowest} ({words.duration(fetch.slowest_seconds)})"
+        yield Mark("load", "load", fetch.time, fetch.time + fetch.seconds, None, facts)
+    for collection in worker.journal.events(events.FullCollection) if recent else ():
+        yield Mark("gc", "full garbage collection", collection.time, collection.time + collection.seconds)
+
+
+def _spans(process: Process, recent: int) -> Iterator[Mark]:
+    for span in process.journal.tail(records.UserSpan, recent) if recent else ():
+        name = process.labels.get(span.label, "span")
+        yield Mark("span", name, span.time, span.time + span.seconds, None, {"raised": "yes"} if span.failed else {})
+    for start, name in process.open_spans:
+        yield Mark("span", name, start, process.last_seen, None, {"ended": "no"})
+
+
+def _troubles(process: Process) -> Iterator[Mark]:
+    for failure in process.failures:
+        known = {"where": failure.where, "batch": failure.batch, "sample": failure.sample}
+        facts = {name: value for name, value in known.items() if value is not None}
+        yield Mark("error", words.error(failure), failure.time, None, users_frame(failure.stack), facts)
+    for sent in process.journal.events(events.SignalSent):
+        name = f"sent {words.signal_name(sent.signal)} to pid {sent.pid}"
+        yield Mark("signal", name, sent.time, None, users_frame(sent.stack))
+    for full in process.journal.events(events.CudaOutOfMemory):
+        name = f"CUDA device {full.device} could not give {words.size(full.requested)}"
+        yield Mark("error", name, full.time, None, users_frame(full.stack))
+    if process.status == 0:
+        return
+    doing = activity(process)
+    if doing.since:
+        yield Mark("open", doing.text, doing.since, process.last_seen, None, {"ended": "no"})
+    if process.status is not None or process.ended is not None:
+        site = users_frame(process.fatal.stack) if process.fatal else None
+        name = f"{process.name} {words.ending(process.status)}"
+        yield Mark("death", name, process.last_seen, None, site, {"pid": process.pid, "it was": doing.text})

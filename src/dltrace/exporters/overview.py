@@ -1,0 +1,60 @@
+"""Which ranks of a wide job deserve the room, for the views that cannot show them all."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+from dltrace.analysis import words
+from dltrace.analysis.activity import activity
+from dltrace.analysis.diagnosis import Diagnosis
+from dltrace.analysis.findings import INFO, Finding
+from dltrace.analysis.timeline import Process
+from dltrace.journal import records
+
+
+def _processes(findings: Iterable[Finding]) -> list[Process]:
+    found = []
+    for process in filter(None, (finding.process for finding in findings)):
+        found += [process, process.parent] if process.role == "worker" and process.parent else [process]
+    return list(dict.fromkeys(found))
+
+
+def named(diagnosis: Diagnosis) -> list[Process]:
+    """The processes that findings name, each worker followed by its trainer, the root cause's first."""
+    return _processes(diagnosis.findings)
+
+
+def blamed(diagnosis: Diagnosis) -> list[Process]:
+    """Those of them that are at fault, and so are shown in red."""
+    return _processes(each for each in diagnosis.findings if each.severity != INFO and each.blames_rank)
+
+
+def state(process: Process) -> str:
+    """What it is doing, or how it ended."""
+    if process.is_alive:
+        return activity(process).text
+    if process.status == 0:
+        return "finished"
+    if failure := process.uncaught:
+        return f"raised {failure.type}, and {words.ending(process.status)}"
+    doing = activity(process).text
+    return words.ending(process.status) + ("" if doing == "exiting" else f" while {doing}")
+
+
+def alike(trainers: list[Process]) -> list[tuple[str, list[Process]]]:
+    """Trainers grouped by their state, the smallest group first."""
+    groups = collections.defaultdict(list)
+    for trainer in trainers:
+        groups[state(trainer)].append(trainer)
+    return sorted(groups.items(), key=lambda group: len(group[1]))
+
+
+def by_interest(diagnosis: Diagnosis) -> list[Process]:
+    """Every trainer: those that findings name, one of each state, then the last attempt's by their data wait."""
+    run = diagnosis.run
+    latest = run.attempts[-1] if run.attempts else []
+    first = [each for each in named(diagnosis) if each.role == "trainer"]
+    examples = [members[0] for _, members in alike(latest)]
+    waiting = sorted(latest, key=lambda trainer: -trainer.journal.cell(records.WAITED))
+    return list(dict.fromkeys([*first, *examples, *waiting, *run.trainers]))

@@ -1,0 +1,136 @@
+"""The run as a Perfetto trace: every record that the journals hold, with an arrow from each fork to its worker.
+
+The few messages used are encoded here, with the field numbers of Perfetto's `perfetto_trace.proto`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from dltrace.analysis.diagnosis import Diagnosis
+from dltrace.analysis.timeline import Process
+from dltrace.exporters import lanes, series
+from dltrace.exporters.lanes import Mark
+from dltrace.privacy import printable
+
+_SLICE_BEGIN, _SLICE_END, _INSTANT, _COUNTER = 1, 2, 3, 4  # TrackEvent.Type
+_UNIT_SIZE_BYTES, _ORDER_EXPLICIT = 3, 3
+_ABOVE_EVERY_PID = 1 << 22
+
+
+def _varint(value: int) -> bytes:
+    value &= (1 << 64) - 1
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+_small_varint = functools.lru_cache(maxsize=4096)(_varint)
+
+
+def _integer(field: int, value: int) -> bytes:
+    return _small_varint(field << 3) + _varint(value)
+
+
+def _message(field: int, *parts: bytes) -> bytes:
+    body = b"".join(parts)
+    return _small_varint(field << 3 | 2) + _small_varint(len(body)) + body
+
+
+def _fixed(field: int, layout: str, value: float) -> bytes:
+    return _small_varint(field << 3 | 1) + struct.pack(layout, value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _text(field: int, value: str) -> bytes:
+    return _message(field, printable(value).encode())
+
+
+@functools.lru_cache(maxsize=4096)
+def _annotation(name: str, value: int | str) -> bytes:
+    return _message(4, _text(10, name), _text(6, value) if isinstance(value, str) else _integer(4, value))
+
+
+class _Trace:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._ids = itertools.count(1)
+        self._pids: set[int] = set()
+        self._flows: dict[Process, int] = {}
+
+    def _packet(self, *parts: bytes) -> None:
+        self._file.write(_message(1, *parts, b"\x50\x01"))  # trusted_packet_sequence_id = 1
+
+    def _track(self, *parts: bytes) -> int:
+        uuid = next(self._ids)
+        self._packet(_message(60, _integer(1, uuid), *parts))
+        return uuid
+
+    def _event(self, time: float, head: bytes, *parts: bytes) -> None:
+        self._packet(_integer(8, max(0, round(time * 1e9))), _message(11, head, *parts))
+
+    def process(self, pid: int, name: str) -> int:
+        # Perfetto merges processes with one pid, and two nodes may well use the same.
+        shown = pid if pid not in self._pids else _ABOVE_EVERY_PID + len(self._pids)
+        self._pids.add(shown)
+        return self._track(_message(3, _integer(1, shown), _text(6, name)))
+
+    def group(self, name: str, parent: int | None = None) -> int:
+        return self._track(_text(2, name), _integer(5, parent) if parent else b"", _integer(11, _ORDER_EXPLICIT))
+
+    def marks(self, parent: int, marks: Iterable[Mark]) -> None:
+        for position, (name, row) in enumerate(lanes.rows(marks)):
+            track = _integer(11, self._track(_text(2, name), _integer(5, parent), _integer(12, position)))
+            begin, end, instant = (_integer(9, kind) + track for kind in (_SLICE_BEGIN, _SLICE_END, _INSTANT))
+            for mark in row:
+                self._event(mark.start, instant if mark.end is None else begin, *self._described(mark))
+                if mark.end is not None:
+                    self._event(mark.end, end)
+
+    def _described(self, mark: Mark) -> list[bytes]:
+        parts = [_text(22, mark.kind), _text(23, mark.name)]
+        parts += [_annotation(name, value) for name, value in mark.facts.items()]
+        if mark.site:
+            parts.append(_annotation("source", f"{mark.site.file}:{mark.site.line}"))
+        if mark.link and mark.kind == "fork":
+            self._flows[mark.link] = next(self._ids)
+            parts.append(_fixed(47, "<Q", self._flows[mark.link]))  # flow_ids
+        elif mark.link in self._flows:
+            parts.append(_fixed(48, "<Q", self._flows.pop(mark.link)))  # terminating_flow_ids
+        return parts
+
+    def counters(self, parent: int, all_series: Iterable[series.Series]) -> None:
+        for each in all_series:
+            unit = each.quantity.unit
+            name = ", ".join(filter(None, [each.quantity.title, each.name])) + (" (%)" if unit == "percent" else "")
+            counter = _message(8, _integer(3, _UNIT_SIZE_BYTES) if unit == "bytes" else b"")
+            track = self._track(_text(2, name), _integer(5, parent), _integer(12, 1000), counter)
+            head = _integer(9, _COUNTER) + _integer(11, track)
+            for time, value in each.points:
+                self._event(time, head, _fixed(44, "<d", value))
+
+
+def write_trace(diagnosis: Diagnosis, tops: Iterable[Process], file: BinaryIO) -> None:
+    """`tops` is `lanes.tops(run)`, which the caller may count off for a progress bar."""
+    trace, run = _Trace(file), diagnosis.run
+    job = trace.group("job")
+    trace.marks(job, lanes.job_marks(run))
+    for node in run.nodes:
+        trace.counters(trace.group(node.name, job), series.node_series(node))
+    for top in tops:
+        own_lanes = lanes.lanes_of(top)
+        process = trace.process(top.pid, f"{own_lanes[0].name} on {top.node.name}")
+        for lane in own_lanes:
+            is_worker = lane is not own_lanes[0]
+            group = trace.group(f"{lane.name} {lane.note}".strip() if is_worker else lane.name, process)
+            trace.marks(group, lanes.lane_marks(diagnosis, lane))
+            trace.counters(group, series.lane_series(lane, lanes.EVERYTHING))
+        for each in (top, *top.workers):
+            del each.journal  # a wide job's decoded records would not all fit in memory

@@ -1,0 +1,116 @@
+"""Measurements over time. Each joins the sparse history of the whole run to the ring's recent detail."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from dltrace.analysis.timeline import Node, Process
+from dltrace.exporters.lanes import Lane
+from dltrace.journal import events, records
+
+Point = tuple[float, float]
+_SHORTEST_WINDOW, _WINDOWS = 0.1, 300
+
+
+class Quantity(NamedTuple):
+    title: str
+    unit: str  # percent, rate or bytes
+
+
+WAIT = Quantity("Data wait", "percent")
+THROUGHPUT = Quantity("Batches a second", "rate")
+MEMORY = Quantity("Process memory", "bytes")
+NODE_MEMORY = Quantity("Node memory", "bytes")
+CUDA_MEMORY = Quantity("CUDA memory", "bytes")
+GPU_USE = Quantity("GPU use", "percent")
+QUANTITIES = (WAIT, THROUGHPUT, MEMORY, NODE_MEMORY, CUDA_MEMORY, GPU_USE)
+
+
+class Series(NamedTuple):
+    quantity: Quantity
+    name: str  # tells it from its owner's others of the same quantity
+    points: list[Point]
+
+
+def _joined(history: list[Point], recent: list[Point]) -> list[Point]:
+    return [point for point in history if not recent or point[0] < recent[0][0]] + recent
+
+
+def _running_totals(trainer: Process, recent: int) -> list[events.Totals]:
+    """The batches and the wait so far: after each step that the ring holds, and now and then before those."""
+    steps = trainer.journal.tail(records.Step, recent)
+    batches = trainer.journal.count(records.STEPS) - len(steps)
+    waited = trainer.journal.cell(records.WAITED) - sum(step.wait for step in steps)
+    totals = [each for each in trainer.journal.events(events.Totals) if not steps or each.time < steps[0].time]
+    if steps and batches <= 0:  # nothing is lost, so the first wait can be shown too
+        totals = [events.Totals(steps[0].time - steps[0].wait, batches, waited)]
+    for step in steps:
+        batches, waited = batches + 1, waited + step.wait
+        totals.append(events.Totals(step.time, batches, waited))
+    return totals
+
+
+def _pace(trainer: Process, recent: int) -> list[Series]:
+    totals = _running_totals(trainer, recent)
+    if not totals or not totals[-1].batches:
+        return []
+    # One batch's share of waiting is all or nothing, so several are taken together.
+    window = max(_SHORTEST_WINDOW, (totals[-1].time - totals[0].time) / _WINDOWS)
+    edges = totals[:1]
+    for each in totals:
+        if each.time >= edges[-1].time + window or (each is totals[-1] and each.time > edges[-1].time):
+            edges.append(each)
+    waits, rates = [], []
+    for before, after in itertools.pairwise(edges):
+        seconds = after.time - before.time
+        waits.append((after.time, min(100.0, max(0.0, 100 * (after.waited - before.waited) / seconds))))
+        rates.append((after.time, max(0, after.batches - before.batches) / seconds))
+    return [Series(WAIT, "", waits), Series(THROUGHPUT, "", rates)]
+
+
+def _cuda(trainer: Process) -> list[Series]:
+    devices = collections.defaultdict(list)
+    for sample in trainer.journal.records(records.CudaMemory):
+        devices[sample.device].append(sample)
+    found = []
+    for device, samples in sorted(devices.items()):
+        prefix = f"cuda:{device} " if len(devices) > 1 else ""
+        # The history has one figure, which cannot be split among devices.
+        history = trainer.journal.events(events.Totals) if len(devices) == 1 else []
+        earlier: list[Point] = [(each.time, each.cuda_allocated) for each in history]
+        allocated = _joined(earlier, [(each.time, each.allocated) for each in samples])
+        found.append(Series(CUDA_MEMORY, f"{prefix}allocated", allocated))
+        found.append(Series(CUDA_MEMORY, f"{prefix}reserved", [(each.time, each.reserved) for each in samples]))
+    return found
+
+
+def lane_series(lane: Lane, recent: int) -> list[Series]:
+    samples = sorted(sample for process in lane.processes for sample in process.samples)
+    if lane.role == "worker":  # most of a forked worker's resident memory is its trainer's
+        found = [Series(MEMORY, "private", [(each.time, each.private) for each in samples])]
+    else:
+        resident = Series(MEMORY, "resident", [(each.time, each.rss) for each in samples])
+        found = [*_pace(lane.processes[0], recent), resident, *_cuda(lane.processes[0])]
+    return [series for series in found if series.points]
+
+
+def node_series(node: Node) -> list[Series]:
+    history, samples = node.events(events.NodeTotals), node.records(records.NodeSample)
+    used = _joined([(each.time, each.memory_used) for each in history], [(s.time, s.memory_used) for s in samples])
+    shared = _joined(
+        [(each.time, each.shm_used) for each in history], [(s.time, s.shm_size - s.shm_free) for s in samples]
+    )
+    found = [
+        Series(NODE_MEMORY, "used", used),
+        Series(NODE_MEMORY, "trainers", [(each.time, each.trainers_memory) for each in history]),
+        Series(NODE_MEMORY, "workers", [(each.time, each.workers_memory) for each in history]),
+        Series(NODE_MEMORY, "/dev/shm", shared),
+    ]
+    gpus = collections.defaultdict(list)
+    for sample in node.records(records.GpuSample):
+        gpus[sample.gpu].append(sample)
+    for gpu, own in sorted(gpus.items()):
+        found.append(Series(GPU_USE, f"GPU {gpu}", [(each.time, each.utilization) for each in own]))
+    return [series for series in found if series.points]

@@ -1,0 +1,150 @@
+"""One frame of `dltrace top`."""
+
+from __future__ import annotations
+
+import shlex
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dltrace.analysis import words
+from dltrace.analysis.activity import activity
+from dltrace.analysis.diagnosis import Diagnosis
+from dltrace.analysis.findings import ERROR, INFO, WARNING
+from dltrace.analysis.timeline import Process, Run
+from dltrace.exporters import overview
+from dltrace.exporters.terminal import headline, plain
+from dltrace.journal import records
+
+_COLOURS = {ERROR: "bold red", WARNING: "bold yellow", INFO: "bold blue"}
+_WINDOW, _WINDOW_RECORDS = 10.0, 200  # rates are of the last seconds, or of the last records if those are newer
+_LONG = 10.0  # seconds in one activity
+_FINDINGS, _STATES = 3, 3
+_COLUMNS = ("for", "batches", "batch/s", "wait", "memory", "CUDA")
+
+
+def _line(*parts: Text | str) -> Text:
+    line = Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
+    line.plain = line.plain.replace("\n", " ")
+    return line
+
+
+def _pace(process: Process) -> tuple[float, float | None]:
+    """Batches a second and, for a trainer, the share of its time spent waiting. Both go to show a stall."""
+    journal, now = process.journal, process.last_seen
+    steps = journal.tail(records.Step, _WINDOW_RECORDS)
+    fetches = journal.tail(records.Fetch, _WINDOW_RECORDS) if process.role == "worker" else []
+    times = [step.time for step in steps] or [fetch.time + fetch.seconds for fetch in fetches]
+    if not times or now <= (start := max(times[0], now - _WINDOW)):
+        return 0.0, None
+    waited = sum(min(step.wait, step.time - start) for step in steps if step.time > start)
+    if since := journal.since(records.WAIT_SINCE):
+        waited += max(0.0, now - max(since, start))
+    rate = sum(time > start for time in times) / (now - start)
+    return rate, min(1.0, waited / (now - start)) if steps else None
+
+
+def _workers(trainer: Process) -> list[Process]:
+    """Those that live, and the latest that died."""
+    unfinished = [each for each in trainer.workers if each.status != 0]
+    living = [each for each in unfinished if each.is_alive]
+    dead = [each for each in unfinished if not each.is_alive]
+    return sorted(living + dead[-8:], key=lambda each: (each.spawn.loader if each.spawn else 0, each.worker or 0))
+
+
+def _row(process: Process, is_blamed: bool) -> dict[str, Text]:
+    is_worker, journal = process.role == "worker", process.journal
+    name = f"  worker {'' if process.worker is None else process.worker}" if is_worker else process.name
+    state = overview.state(process)
+    style = "red" if process.status else "dim" if state in ("waiting for work", "finished") else ""
+    row = {
+        "process": plain(name.removeprefix("the "), "bold red" if is_blamed else "" if is_worker else "bold"),
+        "pid": plain(process.pid, "dim"),
+        "doing": _line(plain(state, style)),
+        "batches": plain(f"{journal.count(records.FETCHES if is_worker else records.STEPS):,}"),
+    }
+    if process.is_alive:
+        seconds = max(0.0, process.last_seen - (activity(process).since or process.started))
+        row["for"] = plain(words.duration(seconds), style or ("bold yellow" if seconds > _LONG else ""))
+        rate, wait = _pace(process)
+        row["batch/s"] = plain(f"{rate:,.1f}")
+        row["wait"] = plain("" if wait is None else f"{wait:.0%}")
+    if samples := process.samples:
+        row["memory"] = plain(words.size(samples[-1].private if is_worker else samples[-1].rss))
+    if cuda := journal.last(records.CudaMemory):
+        row["CUDA"] = plain(words.size(cuda.allocated))
+    return row
+
+
+def _table(processes: list[Process], blamed: list[Process], width: int) -> Table:
+    rows = [_row(process, process in blamed) for process in processes]
+    headings = ["process", *(["pid"] if width >= 100 else []), "doing"]
+    headings += [name for name in _COLUMNS if any(name in row for row in rows)]
+    table = Table(box=None, header_style="reverse", expand=True, pad_edge=False)
+    for heading in headings:
+        is_text = heading in ("process", "doing")
+        ratio = 1 if heading == "doing" else None
+        table.add_column(heading, justify="left" if is_text else "right", no_wrap=True, ratio=ratio)
+    for row in rows:
+        table.add_row(*(row.get(heading, "") for heading in headings))
+    return table
+
+
+def _totals(run: Run, trainers: list[Process]) -> str:
+    facts = [words.count(len(trainers), "rank")] if len(trainers) > 1 else []
+    if run.is_running:
+        facts.append(f"{sum(_pace(each)[0] for each in trainers if each.is_alive):,.1f} batches/s")
+    latest = (journal.last(records.NodeSample) for node in run.nodes for journal in node.monitors[-1:])
+    if fullest := max(filter(None, latest), key=lambda each: each.memory_used / (each.memory_limit or 1), default=None):
+        label = "memory" if len(run.nodes) == 1 else f"fullest of {words.count(len(run.nodes), 'node')}"
+        facts.append(f"{label} {words.size(fullest.memory_used)} of {words.size(fullest.memory_limit)}")
+        facts.append(f"/dev/shm {words.size(fullest.shm_size - fullest.shm_free)}")
+    use = {
+        (node, sample.gpu): sample.utilization
+        for node in run.nodes
+        for journal in node.monitors[-1:]
+        for sample in journal.tail(records.GpuSample, 16)
+    }
+    if use:
+        facts.append(f"GPU use {sum(use.values()) / len(use):.0f}%")
+    return ", ".join(facts)
+
+
+def _fitted(diagnosis: Diagnosis, trainers: list[Process], room: int) -> list[Process]:
+    """The rows that fit: what findings name, then the other trainers, then the other workers."""
+    workers = {trainer: _workers(trainer) for trainer in trainers}
+    ranked = [each for each in overview.by_interest(diagnosis) if each in workers]
+    every_worker = [worker for trainer in ranked for worker in workers[trainer]]
+    listed = {*ranked, *every_worker}
+    named = [each for each in overview.named(diagnosis) if each in listed]
+    kept = set(list(dict.fromkeys([*named, *ranked, *every_worker]))[: max(room, 1)])
+    return [each for trainer in trainers for each in (trainer, *workers[trainer]) if each in kept]
+
+
+def frame(diagnosis: Diagnosis, width: int, height: int | None) -> RenderableType:
+    """At most `height` lines, or everything for None."""
+    run = diagnosis.run
+    trainers = run.attempts[-1] if run.attempts else []
+    lines = [_line(plain(headline(run), "bold"), "  ", plain(shlex.join(run.info.command), "dim"))]
+    lines.append(_line(plain(_totals(run, trainers))))
+    for finding in diagnosis.findings[: _FINDINGS if height else None]:
+        lines.append(_line(plain(finding.severity, _COLOURS[finding.severity]), "  ", plain(finding.summary)))
+    if not trainers:
+        return Group(*lines, "No process has imported torch" + (" yet." if run.is_running else "."))
+
+    shown = everyone = [each for trainer in trainers for each in (trainer, *_workers(trainer))]
+    footer = []
+    if height and len(everyone) > (room := height - len(lines) - 2):
+        footer = _summary(trainers) if len(trainers) >= room else []
+        shown = _fitted(diagnosis, trainers, room - len(footer) - 1)
+        footer.append(_line(plain(f"{len(everyone) - len(shown):,} more do not fit: `dltrace top | less`", "dim")))
+    return Group(*lines, "", _table(shown, overview.blamed(diagnosis), width), *footer)
+
+
+def _summary(trainers: list[Process]) -> list[Text]:
+    """What most ranks are doing."""
+    commonest = overview.alike(trainers)[::-1][:_STATES]
+    return [
+        _line(plain(f"{words.count(len(members), 'rank')}: ", "bold"), plain(state)) for state, members in commonest
+    ]
