@@ -39,6 +39,8 @@ def state(process: Process) -> str:
     if failure := process.uncaught:
         return f"raised {failure.type}, and {words.ending(process.status)}"
     doing = activity(process).text
+    if process.status is None:
+        return f"last seen {doing}"
     return words.ending(process.status) + ("" if doing == "exiting" else f" while {doing}")
 
 

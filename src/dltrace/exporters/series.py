@@ -44,8 +44,8 @@ def _running_totals(trainer: Process, recent: int) -> list[events.Totals]:
     batches = trainer.journal.count(records.STEPS) - len(steps)
     waited = trainer.journal.cell(records.WAITED) - sum(step.wait for step in steps)
     totals = [each for each in trainer.journal.events(events.Totals) if not steps or each.time < steps[0].time]
-    if steps and batches <= 0:  # nothing is lost, so the first wait can be shown too
-        totals = [events.Totals(steps[0].time - steps[0].wait, batches, waited)]
+    if steps and batches <= 0:  # nothing is lost, so the first wait is shown too, though it is no whole step
+        totals = [events.Totals(steps[0].time - steps[0].wait, batches + 1, waited)]
     for step in steps:
         batches, waited = batches + 1, waited + step.wait
         totals.append(events.Totals(step.time, batches, waited))

@@ -24,7 +24,7 @@ from dltrace.monitor.stacks import py_spy
 
 AT_ONCE = {"trainer": 4, "worker": 8}  # where there are more, they take turns
 MAX_STACKS = 4000
-_STRETCH = 10  # seconds
+_FIRST_STRETCH, _LONGEST_STRETCH = 2, 10  # seconds; short at first, so that a job killed early leaves samples too
 _SAVE_EVERY = 2.0
 _TRIES = 2  # one failure may only mean that the process was starting or ending
 _LAST_WAIT = 1.0
@@ -65,7 +65,7 @@ def _is_rank(member: Member) -> bool:
 class Profiler:
     def __init__(self, folder: Path, journal: Writer) -> None:
         self._folder, self._journal = folder, journal
-        self._program = py_spy()
+        self._program, self._began = py_spy(), monotonic()
         self._running: dict[Member, _Stretch] = {}
         self._last_turn: weakref.WeakKeyDictionary[Member, float] = weakref.WeakKeyDictionary()
         self._failures: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
@@ -82,7 +82,7 @@ class Profiler:
         self._launchers.update(_launchers(members))
         members = [each for each in members if each not in self._launchers]
         for member, stretch in list(self._running.items()):
-            if stretch.spy.poll() is not None or now > stretch.started + 3 * _STRETCH:
+            if stretch.spy.poll() is not None or now > stretch.started + 3 * _LONGEST_STRETCH:
                 self._collect(member)
         for role, room in AT_ONCE.items():
             peers = [each for each in members if each.role == role and self._failures.get(each, 0) < _TRIES]
@@ -113,8 +113,9 @@ class Profiler:
         if not self._program:
             return
         output, errors = (self._folder / f"profile-{member.journal.path.stem}-{part}.tmp" for part in ("out", "err"))
+        seconds = min(_FIRST_STRETCH + int(now - self._began) // 4, _LONGEST_STRETCH)
         command = [self._program, "record", "--nonblocking", "--idle", "--full-filenames", "--format=raw"]
-        command += [f"--rate={speedscope.RATE}", f"--duration={_STRETCH}", f"--pid={member.pid}", f"--output={output}"]
+        command += [f"--rate={speedscope.RATE}", f"--duration={seconds}", f"--pid={member.pid}", f"--output={output}"]
         # It ends with its stretch or with its target, so it outlives no job, even if this monitor is killed.
         with open(errors, "wb") as stderr:
             spy = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr)
