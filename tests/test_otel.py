@@ -7,6 +7,7 @@ import shutil
 import ssl
 import subprocess
 
+import certifi
 import pytest
 from jobs import DLTRACE, free_port, line_of
 from otel_jobs import SECRET, copy_of_crash, crashed_run
@@ -160,7 +161,8 @@ def test_tls_trusts_only_the_given_certificate(recorded):
     with Receiver(tls) as receiver:
         untrusted = recorded.dltrace("export", env={**receiver.env, "OTEL_EXPORTER_OTLP_TIMEOUT": "0.5"})
         assert untrusted.returncode == 2 and not receiver.spans
-        recorded.dltrace("export", env={**receiver.env, "OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate)})
+        trusted = {"OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate), "REQUESTS_CA_BUNDLE": certifi.where()}
+        assert recorded.dltrace("export", env=receiver.env | trusted).returncode == 0
         receiver.assert_one_trace()
 
 

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from jobs import DLTRACE, LIMIT, wait_for
+from jobs import DLTRACE, LIMIT, free_port, wait_for
 from otel_jobs import log_lines
 from otel_receiver import Receiver
 
@@ -159,3 +159,25 @@ def test_without_variables_there_is_a_log_but_no_socket_and_no_sdk(workspace):
     disabled = {"OTEL_SDK_DISABLED": "true", **Receiver().env}
     for env in ({}, disabled):
         assert workspace.run([DLTRACE[0], workspace.script(publish, "publish.py"), node], env).stdout == "[]\n"
+
+
+def test_two_nodes_send_one_trace_between_them(workspace):
+    script = workspace.script("""
+        import torch
+        import torch.distributed as dist
+        from torch.utils.data import DataLoader
+
+        dist.init_process_group("gloo")
+        for batch in DataLoader(range(8), num_workers=1, multiprocessing_context="fork"):
+            dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+    """)
+    with Receiver() as receiver:
+        env = {**receiver.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+        jobs = [workspace.start([*DLTRACE, script], {**env, "RANK": rank, "NODE_RANK": rank}) for rank in "01"]
+        errors = [job.communicate(timeout=LIMIT)[1] for job in jobs]
+        assert [job.returncode for job in jobs] == [0, 0], errors
+    receiver.assert_one_trace()
+    senders = {span.name: span.resource["service.instance.id"] for span in receiver.spans}
+    assert senders["run"] == senders["rank 0"] != senders["rank 1"]
+    assert len(receiver.of_kind("worker")) == 2

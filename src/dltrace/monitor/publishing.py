@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import os
 import shlex
 import sys
 import time
@@ -22,11 +24,14 @@ from dltrace.exporters.otel.outline import Outline
 from dltrace.exporters.otel.stream import Stream
 from dltrace.exporters.otel.view import View
 from dltrace.exporters.terminal import short_path
+from dltrace.journal import events
+from dltrace.journal.reader import Journal
 from dltrace.privacy import printable
 from dltrace.runs import NodeInfo
 
 _INTERVAL = 2.0
 _CPU_SHARE = 0.005
+_TIME_SHARE = 0.05  # for a slow file system, where reading takes time but no CPU
 _SLACK = 5.0  # seconds by which a record may follow the time that it bears
 _EXIT_WAIT = 4.0
 _MOST_POINTS_WAITING = 5000  # later ones stay in the record until these have gone
@@ -41,18 +46,19 @@ class Publisher:
         self._since = 0.0  # by this node's own clock
         self._measured: dict[Stream, float] = {}
         self._stall = 0.0
+        self._own_journals = list(Path(node.journals).glob(f"monitor-{os.getpid()}-*.dlj"))
+        self._notes = 0
 
     def tick(self) -> None:
-        if (start := time.monotonic()) < self._due:
+        start, cpu = time.monotonic(), time.thread_time()
+        if not self._has_new_stacks() and start < self._due:
             return
         try:
-            began, run = time.time(), self._load()
-            node = self._own_node(run)
-            self._publish(View(run, node, self._hang_findings(run, node), since=self._since + node.shift))
-            self._since = began - _SLACK
+            self._round()
+            gc.collect()  # a timeline is full of cycles, and would otherwise still be there beside the next
         finally:
             now = time.monotonic()
-            self._due = now + max(_INTERVAL, (now - start) / _CPU_SHARE)
+            self._due = now + max(_INTERVAL, (time.thread_time() - cpu) / _CPU_SHARE, (now - start) / _TIME_SHARE)
 
     def finish(self, diagnosis: Diagnosis) -> None:
         deadline, run = time.monotonic() + _EXIT_WAIT, diagnosis.run
@@ -65,6 +71,17 @@ class Publisher:
             for stream in self._streams:
                 stream.wait(deadline - time.monotonic())
             self._report_unsent(run)
+
+    def _has_new_stacks(self) -> bool:
+        """The monitor takes stacks when the job stalls. That news should not wait for the next round."""
+        before, self._notes = self._notes, sum(Journal(path).written(events.NOTES) for path in self._own_journals)
+        return self._notes > before
+
+    def _round(self) -> None:
+        began, run = time.time(), self._load()
+        node = self._own_node(run)
+        self._publish(View(run, node, self._hang_findings(run, node), since=self._since + node.shift))
+        self._since = began - _SLACK
 
     def _own_node(self, run: Run) -> Node:
         return next(node for node in run.nodes if node.name == Path(self._info.folder).name)

@@ -6,7 +6,7 @@ from dltrace.analysis.findings import ERROR, Finding
 from dltrace.analysis.rules.workers import has_died
 from dltrace.analysis.timeline import Epoch, Process
 from dltrace.exporters.otel import budget, spans
-from dltrace.exporters.otel.model import Span, digest, process_span_id, run_span_id
+from dltrace.exporters.otel.model import Span, process_span_id, run_span_id
 from dltrace.exporters.otel.view import HOLD, View
 from dltrace.journal import events
 from dltrace.journal.reader import Journal
@@ -24,7 +24,7 @@ class Outline:
         self.view = view
         self.spans: dict[str, Span] = {}
         self.findings: list[tuple[Finding, str]] = []  # each with the id of the span that it belongs to
-        self._syncs: dict[Process, list[Span]] = {}
+        self._syncs: dict[Process, list[events.MetricCall]] = {}
 
         if view.leads:
             self._add(spans.run_span(view))
@@ -62,18 +62,23 @@ class Outline:
             self._add(fork)
         return span
 
-    def _syncs_of(self, trainer: Process) -> list[Span]:
+    def _syncs_of(self, trainer: Process) -> list[events.MetricCall]:
         if trainer not in self._syncs:
-            self._syncs[trainer] = spans.sync_spans(self.view, trainer)
+            self._syncs[trainer] = spans.sync_calls(trainer)
         return self._syncs[trainer]
 
+    def _add_sync(self, trainer: Process, call: events.MetricCall) -> Span:
+        return self._add(spans.sync_span(self.view, trainer, call))
+
     def _link(self, span: Span, worker: Process) -> None:
-        syncs = self._syncs_of(worker.parent) if worker.parent else []
-        before = [each for each in syncs if each.start <= worker.started]
-        after = [each for each in syncs if worker.started < each.start <= worker.last_seen]
-        fork = self.spans.get(digest(span.parent, "fork"))
-        linked = [fork, *before[-_SYNCS_BEFORE_FORK:], *after[-_SYNCS_AFTER_FORK:]]
-        span.links = [self._add(each) for each in linked if each]
+        if (trainer := worker.parent) is None:
+            return
+        before = [each for each in self._syncs_of(trainer) if each.time <= worker.started]
+        after = [each for each in self._syncs_of(trainer) if worker.started < each.time <= worker.last_seen]
+        fork = self.spans.get(spans.fork_id(span.parent))
+        span.links = [fork] if fork else []
+        for call in (*before[-_SYNCS_BEFORE_FORK:], *after[-_SYNCS_AFTER_FORK:]):
+            span.links.append(self._add_sync(trainer, call))
 
     def _add_steady(self, allowance: budget.Allowance) -> None:
         trainer, journal = allowance.trainer, allowance.trainer.journal
@@ -88,14 +93,12 @@ class Outline:
                 is_in_hand = worker.ended is not None and worker.ended < self.view.since - HOLD
                 if not is_in_hand:
                     self._add_process(worker)
-        sampled = (
-            ("sync", events.NOTES, self._syncs_of(trainer)),
-            ("fork", events.LIFE, spans.other_fork_spans(trainer)),
-        )
-        for kind, log, candidates in sampled:
-            items = ((span.start, span.name, span) for span in candidates)
-            for span in allowance.sample(kind, items, _has_wrapped(journal, log)):
-                self._add(span)
+        syncs = ((call.time, call.metric, call) for call in self._syncs_of(trainer))
+        for call in allowance.sample("sync", syncs, _has_wrapped(journal, events.NOTES)):
+            self._add_sync(trainer, call)
+        forks = ((fork.time, fork.site, fork) for fork in journal.events(events.Fork) if fork.epoch is None)
+        for fork in allowance.sample("fork", forks, _has_wrapped(journal, events.LIFE)):
+            self._add(spans.lone_fork_span(trainer, fork))
 
     def _add_ending(self, trainer: Process, room: int) -> None:
         """What matters most comes first, until the room is used up."""
@@ -116,8 +119,9 @@ class Outline:
                 self._add_iterator(subject)
             else:
                 self._add_process(subject)
-        for span in self._syncs_of(trainer)[::-1][: max(0, min(limit - len(self.spans), _RECENT_SYNCS))]:
-            self._add(span)
+        for call in reversed(self._syncs_of(trainer)[-_RECENT_SYNCS:]):
+            if len(self.spans) < limit:
+                self._add_sync(trainer, call)
 
     def _add_finding(self, finding: Finding) -> None:
         process = finding.process

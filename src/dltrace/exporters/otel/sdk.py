@@ -77,6 +77,9 @@ def open_exporter(destination: Destination) -> Any:
         if destination.protocol not in _OTLP:
             raise UsageError(f"the OTLP protocol must be {' or '.join(_OTLP)}, not {clean(destination.protocol)!r}")
         name = _OTLP[destination.protocol]
+    if any(os.environ.get(f"OTEL_EXPORTER_OTLP_{part}CERTIFICATE") for part in ("", f"{signal.upper()}_")):
+        for bundle in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):  # `requests` would put them before that certificate
+            os.environ.pop(bundle, None)
     name = "zipkin_json" if name == "zipkin" else name  # the specification's name for it
     entry = next(iter(entry_points(group=f"opentelemetry_{signal}_exporter", name=name)), None)
     if entry is None:

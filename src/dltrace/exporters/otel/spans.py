@@ -135,6 +135,10 @@ def iterator_span(view: View, epoch: Epoch) -> Span:
     return span
 
 
+def fork_id(iterator: str) -> str:
+    return digest(iterator, "fork")
+
+
 def _fork_attributes(trainer: Process, fork: events.Fork) -> Attributes:
     state = {"dltrace.fork.cuda": fork.cuda, "dltrace.fork.threads": [thread.name for thread in fork.threads]}
     return identity(trainer) | place(fork.site) | state
@@ -150,28 +154,25 @@ def workers_fork_span(epoch: Epoch, iterator: Span) -> Span | None:
     is_done = iterator.end is not None or (epoch.loader and len(spawns) >= epoch.loader.workers)
     end = max([first.time, *spawns]) if is_done else None
     attributes = _fork_attributes(epoch.trainer, first)
-    return Span(digest(iterator.id, "fork"), iterator.id, "fork", "fork", first.time, end, attributes)
+    return Span(fork_id(iterator.id), iterator.id, "fork", "fork", first.time, end, attributes)
 
 
-def other_fork_spans(trainer: Process) -> list[Span]:
-    parent, found = process_span_id(trainer), []
-    for fork in trainer.journal.events(events.Fork):
-        if fork.epoch is None:
-            own, attributes = timed_id(trainer, "fork", fork.time), _fork_attributes(trainer, fork)
-            found.append(Span(own, parent, "fork", "fork", fork.time, fork.time, attributes))
-    return found
+def lone_fork_span(trainer: Process, fork: events.Fork) -> Span:
+    own, attributes = timed_id(trainer, "fork", fork.time), _fork_attributes(trainer, fork)
+    return Span(own, process_span_id(trainer), "fork", "fork", fork.time, fork.time, attributes)
 
 
-def sync_spans(view: View, trainer: Process) -> list[Span]:
+def sync_calls(trainer: Process) -> list[events.MetricCall]:
+    """Without those inside another."""
     calls = {call.time: call for call in trainer.journal.events(events.MetricCall)}  # an end replaces its beginning
-    parent, who, found = process_span_id(trainer), identity(trainer), []
-    for moment in moments.syncs(trainer):
-        call = calls[moment.time]
-        name = f"{call.metric}.{call.method}"
-        span = Span(timed_id(trainer, name, call.time), parent, "sync", name, call.time, None, who | place(call.site))
-        if call.seconds is None:
-            span.end, span.results = view.end_of(trainer), dict(UNFINISHED)
-        else:
-            span.end, span.results = call.time + call.seconds, {"dltrace.operations": call.collectives}
-        found.append(span)
-    return found
+    return [calls[moment.time] for moment in moments.syncs(trainer)]
+
+
+def sync_span(view: View, trainer: Process, call: events.MetricCall) -> Span:
+    name, attributes = f"{call.metric}.{call.method}", identity(trainer) | place(call.site)
+    span = Span(timed_id(trainer, name, call.time), process_span_id(trainer), "sync", name, call.time, None, attributes)
+    if call.seconds is None:
+        span.end, span.results = view.end_of(trainer), dict(UNFINISHED)
+    else:
+        span.end, span.results = call.time + call.seconds, {"dltrace.operations": call.collectives}
+    return span
