@@ -39,7 +39,8 @@ SPAWN, FORK = "multiprocessing_context='spawn'", "multiprocessing_context='fork'
         (["no_guard", SPAWN], "worker-startup", "iterates", {"mentions": ["__main__"]}),
         (["kept_batches"], "fd-exhaustion", "iterates", {"mentions": ["128", "clone"]}),
         (["own_error"], "exception", "own error", {"batch": 3}),
-        (["silent_exit"], "unexplained", "iterates", {"mentions": ["status 5"]}),
+        (["silent_exit"], "exception", "iterates", {"mentions": ["SystemExit with status 5"]}),
+        (["native_exit", "num_workers=0"], "unexplained", "iterates", {"mentions": ["status 7"], "sample": 21}),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

@@ -88,7 +88,7 @@ def test_an_error_from_a_signal_handler_is_not_swallowed_by_a_probe(workspace):
         from torch.utils.data import DataLoader
 
         def interrupt(*_):
-            raise TimeoutError
+            raise RuntimeError
 
         signal.signal(signal.SIGALRM, interrupt)
         for _ in range(300):
@@ -97,10 +97,10 @@ def test_an_error_from_a_signal_handler_is_not_swallowed_by_a_probe(workspace):
                 for batch in DataLoader(range(100_000)):
                     pass
                 raise SystemExit("lost")
-            except TimeoutError:
+            except RuntimeError:
                 pass
     """)
     result = workspace.dltrace(script)
     # Python itself drops what a handler raises inside a finalizer, and says so.
     assert result.returncode == 0 or "Exception ignored" in result.stderr, result.stderr
-    assert not [gap for gap in workspace.report()["gaps"] if "TimeoutError" in gap]
+    assert not [gap for gap in workspace.report()["gaps"] if "RuntimeError" in gap]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from dltrace.settings import (
 )
 
 MONITOR_LOCK = "monitor.lock"  # held for as long as the monitor lives
-WAKE_PIPE = "monitor.wake"
+WAKE_SIGNAL = signal.SIGURG  # harmless to a monitor that is still starting
 
 
 def job_variables(settings: Settings, node: runs.NodeInfo) -> dict[str, str]:
@@ -59,8 +59,6 @@ def start_monitor(journals: str) -> None:
     try:
         if not try_lock(lock):
             return
-        with contextlib.suppress(FileExistsError):
-            os.mkfifo(os.path.join(journals, WAKE_PIPE), 0o600)
         python = os.environ.get(PYTHON_VARIABLE, sys.executable)
         command: Sequence[str] = ["/bin/sh", "-c", '"$@" &', "sh", python, "-m", "dltrace.monitor", journals]
         subprocess.run(
@@ -75,10 +73,3 @@ def start_monitor(journals: str) -> None:
         )
     finally:
         os.close(lock)
-
-
-def wake_monitor(journals: str) -> None:
-    with contextlib.suppress(OSError):  # no monitor listens
-        pipe = os.open(os.path.join(journals, WAKE_PIPE), os.O_WRONLY | os.O_NONBLOCK)
-        os.write(pipe, b".")
-        os.close(pipe)

@@ -113,7 +113,7 @@ def compiled():
     import torchmetrics
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model, mean = new_model(), torchmetrics.MeanMetric()
+    model, mean = new_model(), torchmetrics.MeanMetric(sync_on_compute=False)
 
     @torch.compile(fullgraph=True, backend="aot_eager")
     def step(features, labels):

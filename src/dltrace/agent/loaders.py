@@ -7,7 +7,7 @@ from typing import Any
 
 from dltrace.agent import recorder, stacks
 from dltrace.agent.audits import duplicates
-from dltrace.frames import Frame
+from dltrace.frames import Frame, users_frame
 from dltrace.journal import events
 
 _SETTINGS = ("drop_last", "persistent_workers", "prefetch_factor", "pin_memory", "timeout", "in_order")
@@ -74,7 +74,7 @@ def identify(loader: Any, site: Frame | None) -> Known:
                 loader.num_workers,
                 settings,
                 site,
-                stacks.definition_site(method),
+                users_frame(filter(None, [stacks.definition_site(method)])),
                 (duplicates.fingerprint(loader.dataset) or 0) if recorder.is_distributed and not iterable else 0,
             )
         )

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from dltrace.agent import recorder
+from dltrace.frames import is_ours
 
 Function = Callable[..., Any]
 Installer = Callable[[Any], None]
@@ -53,22 +56,21 @@ def all_or_nothing(probe: str, install: Installer) -> Installer:
     return guarded
 
 
-def absorb(error: Exception) -> None:
-    """Note an error that a probe caught, unless it is the program's own.
-
-    A signal handler, such as torch's for SIGCHLD, raises at any bytecode, so also inside a probe.
-    """
+def raise_if_programs_own(error: Exception) -> None:
+    """A signal handler, such as torch's for SIGCHLD, raises at any bytecode, so also inside a probe."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     functions: list[Any] = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in functions}
-    trace, place = error.__traceback__, "probe"
-    while trace:
-        code = trace.tb_frame.f_code
-        if code in codes:
-            raise error
-        if (module := trace.tb_frame.f_globals.get("__name__", "")).startswith("dltrace."):
-            place = f"{module.rpartition('.')[2]}.{code.co_name}"
-        trace = trace.tb_next
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+
+
+def absorb(error: Exception) -> None:
+    """Note an error that a probe caught, unless it is the program's own."""
+    raise_if_programs_own(error)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    ours = [frame.f_code for frame in frames if is_ours(frame.f_code.co_filename)]
+    place = f"{os.path.basename(ours[-1].co_filename)[:-3]}.{ours[-1].co_name}" if ours else "probe"
     recorder.probe_off(place, f"{type(error).__name__}: {error}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from dltrace.agent import patching, recorder
+from dltrace.agent import patching, recorder, spans  # noqa: F401  (later, no descriptor may be free to import it)
 from dltrace.agent.hook import when_imported
 from dltrace.agent.probes import (
     collectives,

@@ -88,7 +88,7 @@ def _group_keys(trainer: Process) -> dict[int, str]:
     return keys
 
 
-def sides(trainers: list[Process]) -> list[Side]:
+def sides(trainers: list[Process], budget: int = _RECORD_BUDGET) -> list[Side]:
     """The largest side first."""
     alike: dict[object, list[Process]] = collections.defaultdict(list)
     for trainer in trainers:
@@ -101,7 +101,7 @@ def sides(trainers: list[Process]) -> list[Side]:
                 groups,
                 trainer.status == 0,
             ].append(trainer)
-    window = max(200, _RECORD_BUDGET // max(len(alike), 1))
+    window = max(200, budget // max(len(alike), 1))
     return sorted((Side(members, window) for members in alike.values()), key=lambda side: -len(side.members))
 
 
@@ -117,7 +117,7 @@ class Split(NamedTuple):
 def splits(all_sides: list[Side]) -> Iterator[Split]:
     """Each side against the largest one that shares the group."""
     references: dict[str, Side] = {}
-    for side in all_sides:
+    for side in all_sides if len(all_sides) > 1 else ():
         for group in side.by_group:
             references.setdefault(group, side)
     for group, reference in references.items():

@@ -9,13 +9,24 @@ from functools import cached_property
 from dltrace.analysis import gaps, moments, root_cause
 from dltrace.analysis.findings import ERROR, INFO, WARNING, Finding
 from dltrace.analysis.profile import LoaderProfile, loader_profiles, recent_window
-from dltrace.analysis.rules import cuda, duplicates, garbage, hangs, memory_growth, shared_files, shutdown, slowness
+from dltrace.analysis.rules import (
+    cuda,
+    duplicates,
+    garbage,
+    hangs,
+    memory_growth,
+    ranks,
+    shared_files,
+    shutdown,
+    slowness,
+)
 from dltrace.analysis.timeline import Run
 
 # Rules for what did not end the run, the gravest first. `root_cause` has those for what did.
 RULES: list[Callable[[Run], Iterable[Finding]]] = [
     root_cause.survived,
     garbage.hazards,
+    ranks.silent_mismatch,
     shared_files.shared_file_offset,
     duplicates.duplicate_data,
     duplicates.duplicate_rng,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dltrace.analysis import words
 from dltrace.analysis.activity import activity
-from dltrace.analysis.findings import POSSIBLE, Finding, in_stack
+from dltrace.analysis.findings import POSSIBLE, Finding, in_stack, loader_places
 from dltrace.analysis.rules import errors, garbage, shutdown, signals, workers
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
@@ -98,26 +98,28 @@ def _is_from_peer(trainer: Process, failure: events.Failure) -> bool:
 
 def _exit(trainer: Process) -> Finding:
     call = trainer.journal.last(events.ExitCall)
-    if call and call.status == trainer.status:
+    call = call if call and call.status == trainer.status else None
+    # Python ran its exit handlers, which leaves only a bare `raise SystemExit`.
+    if ended := call or trainer.journal.last(events.Ended):
         return Finding(
             "exception",
-            f"{trainer.name} called exit with status {call.status}",
+            f"{trainer.name} {'called exit' if call else 'raised SystemExit'} with status {trainer.status}",
             "The program chose to stop: its own output above should say why.",
             trainer,
-            call.time,
-            places=in_stack("exited here", call.stack),
+            ended.time,
+            places=in_stack("exited here", call.stack) if call else loader_places(trainer),
             batch=trainer.batch_in_flight,
             sample=trainer.sample_in_flight,
         )
     return Finding(
         "unexplained",
         f"{trainer.name} {words.ending(trainer.status)}, with no exception and no call of sys.exit",
-        "Look for `raise SystemExit`, or for a native library that calls exit(), and read its output above.",
+        "A native library called exit(): read what it printed above.",
         trainer,
         trainer.last_seen,
         confidence=POSSIBLE,
         evidence=[f"It was {activity(trainer).text}"],
-        places=in_stack("was iterating here", trainer.epoch.sites if trainer.epoch else [])[:1],
+        places=loader_places(trainer),
         batch=trainer.batch_in_flight,
         sample=trainer.sample_in_flight,
     )

@@ -146,8 +146,10 @@ def _see_verdict_printed(node: runs.NodeInfo, status: int) -> int:
     if any(procfs.is_alive(each.pid, each.ticks) and not each.events(events.Ended) for each in others):
         return status  # another rank of this node is still running, and its supervisor will wait
     lock, deadline = launch.open_lock(node.journals), time.monotonic() + _MONITOR_WAIT
-    launch.wake_monitor(node.journals)
     monitors = _journals(node.journals, "monitor")
+    for monitor in monitors:
+        if procfs.is_alive(monitor.pid, monitor.ticks):
+            os.kill(monitor.pid, launch.WAKE_SIGNAL)
     while not launch.try_lock(lock):
         living = [(each, procfs.status(each.pid)) for each in monitors if procfs.is_alive(each.pid, each.ticks)]
         is_stopped = any(found and found.state in "Tt" for _, found in living)

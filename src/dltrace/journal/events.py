@@ -4,8 +4,7 @@ An event is stored as its class name and its fields in order. So a field is only
 and no class is renamed. `time` is the node's monotonic clock when written, and Unix time when read.
 """
 
-from __future__ import annotations
-
+# No postponed annotations here: NamedTuple would compile each one, in every traced process.
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -88,7 +87,7 @@ class Failure(NamedTuple):
     """An exception. `stack` is innermost first, and `types` holds its classes and its causes'."""
 
     time: float
-    where: str  # uncaught, loader, start, init, fetch, collate, send, collective or handled
+    where: str  # uncaught, loader, start, init, fetch, collate, send, thread or handled
     type: str
     message: str
     stack: list[Frame]
@@ -263,7 +262,7 @@ class Unreduced(NamedTuple):
     batch: int
     site: Frame | None
     forward_site: Frame | None
-    raised: bool
+    is_certain: bool  # the reducer said so; otherwise these parameters merely have no gradient
 
 
 @_stored_in(KEPT)

@@ -1,7 +1,5 @@
 """The frequent records, each kind in a ring of its own, and the cells that hold a process's present state."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import shutil
 import signal
 import sys
@@ -19,7 +18,7 @@ from dltrace.exporters.terminal import print_verdict
 from dltrace.journal import events, records
 from dltrace.journal.reader import Journal, journal_paths
 from dltrace.journal.writer import Writer
-from dltrace.launch import WAKE_PIPE
+from dltrace.launch import WAKE_SIGNAL
 from dltrace.monitor.folding import Folding
 from dltrace.monitor.gpus import Gpus
 from dltrace.monitor.hangs import HangWatch
@@ -42,7 +41,6 @@ class _Monitor:
         self._node, folder = node, Path(node.journals)
         settings = Settings(**node.settings)
         self._journal = journal = Writer.create(node.journals, "monitor")
-        self._wake = os.open(folder / WAKE_PIPE, os.O_RDWR | os.O_NONBLOCK)
         self._failed: set[str] = set()
         self._roster = Roster(folder, journal)
         self._sampler, self._gpus, self._folding = Sampler(journal), Gpus(journal), Folding(journal)
@@ -93,8 +91,7 @@ class _Monitor:
                 self._attempt("profile", lambda: profiler.follow(roster.with_role("trainer", "worker")))
             if self._mirror and (ticks := ticks + 1) % 2:
                 self._attempt("copying to the run's folder", self._mirror.copy)
-            if select.select([self._wake], [], [], _TICK)[0]:
-                os.read(self._wake, 4096)
+            signal.sigtimedwait({WAKE_SIGNAL}, _TICK)
             self._sample()
         self._finish()
 

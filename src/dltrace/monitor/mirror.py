@@ -10,7 +10,7 @@ from dltrace.journal.format import FIRST_LANE_AT
 from dltrace.runs import private_file
 
 _CHUNK = 64 * 1024
-_LOCAL_ONLY = (".lock", ".wake", ".tmp")
+_LOCAL_ONLY = (".lock", ".tmp")
 
 
 class Mirror:

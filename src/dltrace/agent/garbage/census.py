@@ -36,9 +36,11 @@ def unreachable(objects: list[Any]) -> list[Any]:
     return list(remaining.values())
 
 
-def young_objects() -> list[Any]:
+def young_objects(most: int) -> list[Any]:
+    """None of them if there are more than `most`, as when the program has turned the collector off."""
     # In this order, or the first list would be among the second's objects.
-    return gc.get_objects(0) + gc.get_objects(1)
+    found = gc.get_objects(0) + gc.get_objects(1) if gc.get_count()[0] <= most else []
+    return found if len(found) <= most else []
 
 
 def untracked_parts(garbage: list[Any], is_plain: Any) -> list[Any]:

@@ -22,6 +22,7 @@ from dltrace.journal.writer import Writer
 
 MAX_BLOCKS = 6_000_000  # of Python's allocator, which is about two million containers
 _BYTES_A_BLOCK = 150  # pages copied, plus the census's tables
+_MAX_YOUNG = 200_000
 _CPU_SECONDS = 30
 _HANG_SECONDS = 3
 _STANDBY_SECONDS = 3.0
@@ -63,7 +64,7 @@ def _rehearse(worker: int, standby: bool) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
     try:
         skipped = _too_large()
-        garbage = census.unreachable(census.young_objects() if skipped else gc.get_objects())
+        garbage = census.unreachable(census.young_objects(_MAX_YOUNG) if skipped else gc.get_objects())
         found = suspects.find(garbage)
         journal.emit(events.Garbage(time.monotonic(), len(garbage), [each.suspect for each in found], skipped))
         if found:

@@ -42,9 +42,7 @@ def begin(inspect: bool, rehearse: bool) -> None:
 
 def _inspect(rehearse: bool) -> None:
     """Young garbage is quick to find without a fork, so it is looked at in every epoch."""
-    young = census.young_objects() if gc.get_count()[0] < _MAX_YOUNG else []
-    found = [each.suspect for each in suspects.find(census.unreachable(young))] if len(young) < _MAX_YOUNG else []
-    del young
+    found = [each.suspect for each in suspects.find(census.unreachable(census.young_objects(_MAX_YOUNG)))]
     if found:
         recorder.journal.emit(events.Garbage(monotonic(), 0, found[:20], "only young objects were looked at"))
     if schedule.has_novel(found) or rehearse:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from time import monotonic
@@ -9,12 +10,20 @@ from typing import Any
 from zlib import crc32
 
 from dltrace.agent import failures, recorder, stacks
-from dltrace.agent.patching import Function, absorb, hide_frame, patch, shielded
+from dltrace.agent.patching import Function, absorb, hide_frame, patch, raise_if_programs_own, shielded
 from dltrace.agent.probes import phases
 from dltrace.agent.probes.loader import position
-from dltrace.frames import Frame, is_users
+from dltrace.frames import is_users
 from dltrace.journal import events, records
-from dltrace.journal.records import AWAITS_LAST, BACKWARD_SINCE, COLLECTIVE_DIGEST, COLLECTIVE_SINCE, PROGRESS_SINCE
+from dltrace.journal.records import (
+    AWAITS_LAST,
+    BACKWARD_SINCE,
+    COLLECTIVE_DIGEST,
+    COLLECTIVE_SINCE,
+    POINT_TO_POINT,
+    PROGRESS_SINCE,
+    Collective,
+)
 
 # A method's operation, the argument that holds this rank's tensors, and the one whose size all ranks must share.
 _METHODS: dict[str, tuple[str, int | None, int | None]] = {
@@ -46,6 +55,7 @@ _METHODS: dict[str, tuple[str, int | None, int | None]] = {
 }
 _MAX_SHAPED_CALLS = 1500  # past this, calls that differ only in shape share a description
 _MAX_CALLS = 2500
+_SEQUENCE_MASK = (1 << 32) - 1
 _DIGEST_MASK = (1 << 48) - 1
 
 
@@ -56,7 +66,11 @@ class GroupState:
         self.id, self.reference = state.groups_seen, weakref.ref(group)
         state.groups_seen += 1
         self.numbers: dict[Any, int] = {}
-        self.sequence = self.read_sequence(group)
+        try:
+            self.sequence, self._is_counted = group._get_sequence_number_for_group() & _SEQUENCE_MASK, True
+        except (RuntimeError, AttributeError) as error:  # a backend that does not count
+            raise_if_programs_own(error)
+            self.sequence, self._is_counted = 0, False
         distributed = sys.modules["torch.distributed.distributed_c10d"]
         world = getattr(distributed, "_world", None)
         ranks = list((world.pg_group_ranks if world else distributed._pg_group_ranks).get(group, ()))
@@ -65,12 +79,9 @@ class GroupState:
         is_world = distributed.is_initialized() and len(ranks) == distributed.get_world_size()
         recorder.journal.emit(events.Group(monotonic(), self.id, name, [] if is_world else ranks))
 
-    @staticmethod
-    def read_sequence(group: Any) -> int:
-        try:
-            return int(group._get_sequence_number_for_group()) & 0xFFFFFFFF
-        except (RuntimeError, AttributeError):  # a backend that does not count
-            return 0
+    def read_sequence(self, group: Any) -> int:
+        sequence: int = group._get_sequence_number_for_group() & _SEQUENCE_MASK if self._is_counted else 0
+        return sequence
 
     def global_rank(self, rank: int) -> int:
         return self.ranks[rank] if 0 <= rank < len(self.ranks) else rank
@@ -81,7 +92,7 @@ class _State:
         self.groups: dict[int, GroupState] = {}
         self.groups_seen = 0
         self.calls: dict[tuple[Any, ...], tuple[int, int]] = {}
-        self.last_work = 0
+        self.digest = self.last_work = 0
         self.last_handled = 0
         self.metric = ""
         self.metric_operations: list[str] = []
@@ -91,32 +102,14 @@ state = _State()
 
 
 def install(module: Any) -> None:
-    for method, described in _METHODS.items():
-        if method in vars(module.ProcessGroup):
-            patch(module.ProcessGroup, method, lambda original, described=described: _wrap_method(original, *described))  # type: ignore[misc]
+    for method in _METHODS.keys() & vars(module.ProcessGroup).keys():
+        patch(module.ProcessGroup, method, functools.partial(_wrap_method, *_METHODS[method]))
     patch(module.Work, "wait", _wrap_wait)
-    patch(module, "_new_process_group_helper", _wrap_new_group)
     patch(module, "_update_default_pg", _wrap_default_group)
     phases.on_timed_step.append(_count_unnamed)
     recorder.on_fork.append(lambda: vars(state).update(vars(_State())))
     if module.is_initialized():
         _record_world(module._get_default_group())
-
-
-def _wrap_new_group(original: Function) -> Function:
-    """Making a group waits for its other members."""
-
-    def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        cells = recorder.ensure("trainer").cells
-        try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        finally:
-            cells[PROGRESS_SINCE] = monotonic()
-
-    return new_process_group_helper
 
 
 def _wrap_default_group(original: Function) -> Function:
@@ -132,7 +125,9 @@ def _wrap_default_group(original: Function) -> Function:
 def _record_world(group: Any) -> None:
     recorder.is_distributed = True
     backend = group.name() if hasattr(group, "name") else ""
-    recorder.ensure("trainer").emit(events.Distributed(monotonic(), group.rank(), group.size(), backend))
+    journal = recorder.ensure("trainer")
+    journal.cells[PROGRESS_SINCE] = now = monotonic()
+    journal.emit(events.Distributed(now, group.rank(), group.size(), backend))
 
 
 def group_state(group: Any) -> GroupState:
@@ -156,27 +151,22 @@ def _count_unnamed() -> None:
 def _note_unnamed(known: GroupState, sequence: int) -> None:
     missed, known.sequence = sequence - known.sequence, sequence
     if missed > 0:
-        call, _ = _describe_call((known.id, records.UNNAMED, None, None, None, 0, "", None))
-        recorder.journal.rings[records.Collective](
+        call, _ = _describe_call((known.id, records.UNNAMED, None, None, None, "", None))
+        recorder.journal.rings[Collective](
             monotonic(), call, 0, sequence - missed, missed, position.epoch, position.batch
         )
 
 
 def _describe_call(key: tuple[Any, ...]) -> tuple[int, int]:
     """A call's number, and a checksum that is the same on every rank."""
-    group, operation, dtype, shape, code, offset, metric, peer = key
+    group, operation, dtype, shape, place, metric, peer = key
     if key not in state.calls and len(state.calls) >= _MAX_SHAPED_CALLS:
         shape = None
         if len(state.calls) >= _MAX_CALLS:
-            code, offset, peer = None, 0, None
-        key = (group, operation, dtype, shape, code, offset, metric, peer)
+            place = peer = None
+        key = (group, operation, dtype, shape, place, metric, peer)
     if key not in state.calls:
-        site = None
-        if code is not None:
-            line = next((line for start, end, line in code.co_lines() if start <= offset < end), 0)
-            site = Frame(code.co_filename, line or 0, code.co_name)
-        elif operation != records.UNNAMED:
-            site = stacks.call_site()
+        site = stacks.call_site() if operation != records.UNNAMED and len(state.calls) < _MAX_CALLS else None
         state.calls[key] = len(state.calls) + 1, crc32(f"{operation} {dtype} {peer} {site}".encode(errors="replace"))
         dtype_name = str(dtype).removeprefix("torch.") if dtype else ""
         shape = None if shape is None else list(shape)
@@ -186,38 +176,38 @@ def _describe_call(key: tuple[Any, ...]) -> tuple[int, int]:
 
 
 def record(group: Any, operation: str, tensor: Any = None, size: int = 0, peer: int | None = None) -> GroupState:
-    known, journal = group_state(group), recorder.journal
+    """Runs once for each collective, so it avoids every call that it can."""
+    journal, known = recorder.journal, state.groups.get(id(group))
+    if known is None or known.reference() is not group:
+        known = group_state(group)
     if (sequence := known.read_sequence(group)) != known.sequence:
         _note_unnamed(known, sequence)
     frame: Any = sys._getframe(2)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
-    # The offset of the call and not its line, which Python works out anew each time.
-    code, offset = (frame.f_code, frame.f_lasti) if frame else (None, 0)
+    # Neither the line nor the code object is in the key: Python works out the one and the other's hash each time.
+    place = (id(frame.f_code), frame.f_lasti) if frame else None
     dtype, shape = (None, None) if tensor is None else (tensor.dtype, tensor.shape)
-    peer = None if peer is None else known.global_rank(peer)
-    key = (known.id, operation, dtype, shape, code, offset, state.metric, peer)
+    stream = None
+    if peer is not None:
+        peer = known.global_rank(peer)
+    if operation in POINT_TO_POINT:
+        stream = operation, peer
+    key = (known.id, operation, dtype, shape, place, state.metric, peer)
     call, checksum = state.calls.get(key) or _describe_call(key)
-    stream = (operation, peer) if operation in records.POINT_TO_POINT else None
     known.numbers[stream] = number = known.numbers.get(stream, 0) + 1
-    cells = journal.cells
+    cells, batch = journal.cells, position.batch
     cells[PROGRESS_SINCE] = now = monotonic()
-    journal.rings[records.Collective](now, call, number, sequence, size, position.epoch, position.batch)
-    cells[COLLECTIVE_DIGEST] = hash((cells[COLLECTIVE_DIGEST], checksum, size, position.batch)) & _DIGEST_MASK
+    journal.rings[Collective](now, call, number, sequence, size, position.epoch, batch)
+    cells[COLLECTIVE_DIGEST] = state.digest = hash((state.digest, checksum, size, batch)) & _DIGEST_MASK
     if state.metric:
         state.metric_operations.append(operation)
     if (handled := sys.exc_info()[1]) is not None and id(handled) != state.last_handled:
         # A barrier in a `finally` block can hang the job before the exception is ever printed.
         state.last_handled = id(handled)
         if isinstance(handled, Exception) and not isinstance(handled, StopIteration):
-            failures.record("handled", handled, epoch=position.epoch, batch=position.batch)
+            failures.record("handled", handled, epoch=position.epoch, batch=batch)
     return known
-
-
-def _first_tensor(value: Any) -> Any:
-    while type(value) is list:
-        value = value[0] if value else None
-    return value
 
 
 def _size(value: Any) -> int:
@@ -225,41 +215,47 @@ def _size(value: Any) -> int:
 
 
 def _peer(operation: str, args: tuple[Any, ...]) -> int | None:
-    if operation in records.POINT_TO_POINT:
+    if operation in POINT_TO_POINT:
         return args[1] if len(args) > 2 else None  # with two arguments it receives from anyone
     return getattr(args[-1], "rootRank", None)
 
 
-def _wrap_method(original: Function, operation: str, own: int | None, shared: int | None) -> Function:
+def _wrap_method(operation: str, own: int | None, shared: int | None, original: Function) -> Function:
     has_peer = operation in ("send", "recv", "broadcast", "reduce", "gather", "scatter")
+    last_needed, timer = max(own or 0, shared or 0), phases.timer
 
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        known = None
         try:
-            if own is None or len(args) <= max(own, shared or 0):
-                known = record(group, operation)
-            else:
-                size = 0 if shared is None else _size(args[shared])
-                known = record(
-                    group, operation, _first_tensor(args[own]), size, _peer(operation, args) if has_peer else None
-                )
+            tensor, size, peer = None, 0, None
+            if own is not None and len(args) > last_needed:
+                tensor = args[own]
+                is_alone = own == shared and type(tensor) is list and len(tensor) == 1
+                while type(tensor) is list:
+                    tensor = tensor[0] if tensor else None
+                if shared is not None:
+                    size = (
+                        tensor.numel() * tensor.element_size()
+                        if is_alone and tensor is not None
+                        else _size(args[shared])
+                    )
+                peer = _peer(operation, args) if has_peer else None
+            # Counted in advance. Where the backend does not count this call, the next one sets that right.
+            record(group, operation, tensor, size, peer).sequence += 1
         except Exception as error:
             absorb(error)
         cells = recorder.journal.cells
-        cells[COLLECTIVE_SINCE], cells[AWAITS_LAST] = (start := monotonic()), 1
+        cells[COLLECTIVE_SINCE] = start = monotonic()
+        cells[AWAITS_LAST] = 1.0
         try:
             work = original(group, *args, **kwargs)
         except BaseException as error:
             hide_frame(error)
             raise
         finally:
-            cells[COLLECTIVE_SINCE] = 0
+            cells[COLLECTIVE_SINCE] = 0.0
         state.last_work = id(work)
-        if known is not None:
-            # NCCL leaves send and recv out of this count, and coalesced calls share one number.
-            known.sequence += 1
-        if phases.timer.is_timing and not cells[BACKWARD_SINCE]:
-            phases.timer.collective += monotonic() - start
+        if timer.is_timing and not cells[BACKWARD_SINCE]:
+            timer.collective += monotonic() - start
         return work
 
     return collective

@@ -16,19 +16,19 @@ from dltrace.agent.probes import collectives, phases
 from dltrace.agent.probes.loader import position
 from dltrace.journal import events, records
 
-_MAX_REPORTS = 50
+_REPORT_EVERY = 1.0
 
 
 class _Wrapper:
     def __init__(self, ddp: Any) -> None:
         self.reference = weakref.ref(ddp)
         self.buckets = 1  # all-reduces in a complete backward pass
+        self.next_report = 0.0
         self.position = (0, -1)  # of its last backward pass
 
 
 _wrappers: weakref.WeakKeyDictionary[Any, _Wrapper] = weakref.WeakKeyDictionary()  # by reducer
 _pending: dict[int, _Wrapper] = {}
-_reports = 0
 
 
 def install(module: Any) -> None:
@@ -122,12 +122,22 @@ def _before_backward() -> Callable[[], None] | None:
         for wrapper, ddp in wrappers:
             count = reduced[id(ddp.process_group)] or 0
             if 0 <= count < wrapper.buckets and not (ddp.find_unused_parameters or ddp.static_graph):
-                missing = [name for name, parameter in _reduced_parameters(ddp) if parameter.grad is None]
-                if missing:
-                    _record_unreduced(wrapper, ddp, missing, raised=False)
+                _check_finished(wrapper, ddp)
             wrapper.buckets = max(wrapper.buckets, count)
 
     return after_backward
+
+
+def _check_finished(wrapper: _Wrapper, ddp: Any) -> None:
+    """Fewer all-reduces ran than usual. A collective may now hang the job before DDP itself can complain."""
+    if hasattr(ddp.reducer, "_check_reducer_finalized"):
+        try:
+            ddp.reducer._check_reducer_finalized()
+        except RuntimeError as error:
+            if not _record_missing(ddp.reducer, error):
+                raise
+    elif missing := [name for name, parameter in _reduced_parameters(ddp) if parameter.grad is None]:
+        _record_unreduced(wrapper, ddp, missing, is_certain=False)
 
 
 def _reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
@@ -135,13 +145,12 @@ def _reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
     return [(name, each) for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore]
 
 
-def _record_unreduced(wrapper: _Wrapper, ddp: Any, names: list[str], raised: bool) -> None:
-    global _reports
-    _reports += 1
-    if raised or _reports < _MAX_REPORTS:
+def _record_unreduced(wrapper: _Wrapper, ddp: Any, names: list[str], is_certain: bool) -> None:
+    if (now := monotonic()) >= wrapper.next_report:
+        wrapper.next_report = now + _REPORT_EVERY
         model, forward = type(ddp.module).__name__, stacks.definition_site(type(ddp.module).forward)
         unreduced = events.Unreduced(
-            monotonic(), model, names[:20], *wrapper.position, stacks.call_site(), forward, raised
+            monotonic(), model, names[:20], *wrapper.position, stacks.call_site(), forward, is_certain
         )
         recorder.journal.emit(unreduced)
 
@@ -153,7 +162,7 @@ def _wrap_rebuild(original: Function) -> Function:
         try:
             rebuilt = original(reducer)
         except BaseException as error:
-            _explain_rebuild_error(reducer, error)
+            _record_missing(reducer, error)
             hide_frame(error)
             raise
         if rebuilt and (wrapper := _wrappers.get(reducer)) and (ddp := wrapper.reference()):
@@ -165,10 +174,11 @@ def _wrap_rebuild(original: Function) -> Function:
 
 
 @shielded
-def _explain_rebuild_error(reducer: Any, error: BaseException) -> None:
+def _record_missing(reducer: Any, error: BaseException) -> bool:
     # Only the reducer knows which gradients it lacks, and it tells only in this message.
     listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error))
     if listed and (wrapper := _wrappers.get(reducer)) and (ddp := wrapper.reference()):
         names = [name for name, _ in _reduced_parameters(ddp)]
         missing = [names[index] for index in map(int, listed[1].split()) if index < len(names)]
-        _record_unreduced(wrapper, ddp, missing, raised=True)
+        _record_unreduced(wrapper, ddp, missing, is_certain=True)
+    return listed is not None

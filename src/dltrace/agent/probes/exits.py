@@ -41,9 +41,10 @@ def _record_uncaught(error: BaseException) -> None:
 
 def _wrap_excepthook(original: Function) -> Function:
     def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        # multiprocessing also calls it from threads, for errors that end nothing.
-        if isinstance(error, BaseException) and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             _record_uncaught(error)
+        else:  # multiprocessing calls it when the thread that hands out shared tensors fails
+            shielded(failures.record)("thread", error)
         original(kind, error, trace)
 
     return excepthook

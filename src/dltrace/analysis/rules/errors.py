@@ -40,7 +40,12 @@ def explain(trainer: Process, failure: events.Failure) -> Finding:
         process, failure = raised_in_worker(trainer, from_loader) or (trainer, from_loader)
         if process is trainer:
             failure = failure._replace(batch=from_loader.batch)
-    return _classify(process, failure)
+    found = _classify(process, failure)
+    if found.kind == "exception" and failure.where == "loader":
+        # A worker that hits a limit while it hands a tensor over only breaks the trainer's connection.
+        recent = [(w, each) for w in trainer.workers for each in w.failures if abs(each.time - failure.time) < 10]
+        return next(filter(None, (resources.explain(*pair) for pair in recent)), found)
+    return found
 
 
 def _classify(process: Process, failure: events.Failure) -> Finding:

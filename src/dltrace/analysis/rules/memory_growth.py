@@ -44,6 +44,9 @@ def _growth(worker: Process) -> _Growth | None:
     is_leak = samples[-2].anonymous - samples[0].anonymous > grown / 2
     if is_leak and floors[-1] - floors[recent] < grown / 10:  # a cache that has filled
         return None
+    # A lone worker also comes to own each page that the trainer writes. Several workers still share those.
+    if not is_leak and (worker.loader is None or worker.loader.workers < 2):
+        return None
     rate = (floors[-1] - floors[recent]) / max(samples[-2].time - samples[recent].time, 1e-3)
     return _Growth(worker, grown, is_leak, samples[-2].time - samples[0].time, rate)
 

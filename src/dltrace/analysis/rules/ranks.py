@@ -7,9 +7,11 @@ from collections.abc import Iterator
 
 from dltrace.analysis import collectives, words
 from dltrace.analysis.collectives import Entry, Side, Split
-from dltrace.analysis.findings import LIKELY, PROVEN, Finding, at, in_stack
-from dltrace.analysis.timeline import Epoch, Process
+from dltrace.analysis.findings import LIKELY, PROVEN, WARNING, Finding, at, in_stack
+from dltrace.analysis.timeline import Epoch, Process, Run
 from dltrace.journal import events, records
+
+_HEALTHY_BUDGET = 10_000  # records read for a run that ended well, whose exit waits for this
 
 
 def divergence(trainers: list[Process]) -> Finding | None:
@@ -24,6 +26,18 @@ def divergence(trainers: list[Process]) -> Finding | None:
     if final:
         return _explain(min(final, key=lambda split: (not all(split.clash), _time(split))))
     return _deadlock(sides) or _unnamed(sides)
+
+
+def silent_mismatch(run: Run) -> Iterator[Finding]:
+    """A backend may let tensors of different sizes through, and fill only part of the larger."""
+    trainers = run.attempts[-1] if run.attempts and run.outcome == "ok" else []
+    if not any(trainer.journal.events(events.JoinUsed) for trainer in trainers[:1]):
+        for split in collectives.splits(collectives.sides(trainers, _HEALTHY_BUDGET)):
+            ours, theirs = split.clash
+            if ours and theirs and ours.call.site == theirs.call.site and ours.call.operation == theirs.call.operation:
+                found = _mismatch(split._replace(origin=split.clash))
+                found.severity = WARNING
+                yield found
 
 
 def _time(split: Split) -> float:
@@ -122,10 +136,12 @@ def _unnamed(sides: list[Side]) -> Finding | None:
 def _unused_parameters(trainers: list[Process]) -> Finding | None:
     found = []
     for trainer in trainers:
-        step = trainer.journal.last(records.Step)
-        for event in trainer.journal.events(events.Unreduced)[-2:]:
-            if event.raised or not step or (step.epoch, step.batch) == (event.epoch, event.batch):
-                found.append((not event.raised, trainer, event))
+        for event in trainer.journal.events(events.Unreduced)[-1:]:
+            # DDP raises in the next forward pass. If more reductions followed, the program recovered.
+            later = (each for each in trainer.journal.tail(records.Collective, 100) if each.time > event.time)
+            calls = (trainer.calls.get(each.call) for each in later)
+            if not any(call and call.operation == records.GRADIENT_REDUCTION for call in calls):
+                found.append((not event.is_certain, trainer, event))
     if not found:
         return None
     _, trainer, event = min(found, key=lambda each: (each[0], each[2].epoch, each[2].batch))
@@ -139,7 +155,7 @@ def _unused_parameters(trainers: list[Process]) -> Finding | None:
         "or pass find_unused_parameters=True to DDP.",
         trainer,
         event.time,
-        confidence=PROVEN if event.raised else LIKELY,
+        confidence=PROVEN if event.is_certain else LIKELY,
         evidence=[
             f"That was in the backward pass of batch {event.batch}" if event.batch >= 0 else "",
             "DistributedDataParallel reduces gradients only once all have come, so the other ranks wait in vain",

@@ -246,6 +246,8 @@ def job_signal(run: Run, launchers: list[Process], since: float) -> list[Finding
         batch=trainer.batch_in_flight if trainer else None,
         blames_rank=False,
     )
+    if run.hang and first.time >= run.hang.time:
+        finding.time = first.time
     # torchrun stops the other ranks when one fails, and under `torchrun -m dltrace` that reaches their supervisors.
     if len(node.supervisors) > 1:
         finding.time += 1

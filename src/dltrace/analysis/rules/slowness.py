@@ -93,7 +93,7 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
     if profile.startups[1:] and startup > span / 20:
         evidence.append(f"Starting workers takes {words.duration(statistics.median(profile.startups))} in each epoch")
         fixes.append(
-            f"persistent_workers=True would save up to {words.duration(startup)} of these {words.duration(span)}"
+            f"persistent_workers=True would save up to {words.duration(startup)} of these {words.duration(span)}."
         )
     return Finding(
         "input-bound",
