@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("jaeger-all-in-one"), reason="j
 
 def query(port, path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}/api/{path}", timeout=30) as answer:
+    with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}/api/{path}", timeout=5) as answer:
         return json.load(answer)
     return None
 
@@ -39,7 +39,7 @@ def test_a_two_rank_crash_is_one_connected_trace(tmp_path_factory, workspace):
     assert result.returncode == 0, result.stderr
 
     def whole_trace():
-        traces = query(ui, "traces?service=dltrace")["data"]
+        traces = (query(ui, "traces?service=dltrace") or {}).get("data")
         return traces if traces and len(traces[0]["spans"]) >= len(expected) else None
 
     (trace,) = wait_for(whole_trace)

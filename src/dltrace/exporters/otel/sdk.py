@@ -8,6 +8,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -33,6 +34,7 @@ _PACKAGES = {
     "otlp_proto_grpc": "opentelemetry-exporter-otlp-proto-grpc",
     "zipkin_json": "opentelemetry-exporter-zipkin-json",
 }
+_HTTP_PHRASES = {status.phrase: status.value for status in HTTPStatus}
 _SEVERITIES = {"info": SeverityNumber.INFO, "warning": SeverityNumber.WARN, "error": SeverityNumber.ERROR}
 
 
@@ -47,6 +49,8 @@ class _Reasons(logging.Handler):
                 self.latest.reason = f"gRPC status {value.name}"
             elif isinstance(value, int) and 400 <= value < 600:
                 self.latest.reason = f"HTTP status {value}"
+            elif isinstance(value, str) and value in _HTTP_PHRASES:
+                self.latest.reason = f"HTTP status {_HTTP_PHRASES[value]}"
             elif isinstance(value, Exception):
                 self.latest.reason = type(value).__name__
 
