@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -140,9 +141,13 @@ def _batches(trainer: Process, recent: int) -> Iterator[Mark]:
     # The last batch lasts until whatever the trainer is in now began, which has a mark of its own.
     last_end = trainer.last_seen if trainer.status == 0 else activity(trainer).since or trainer.last_seen
     ends = [*(step.time - step.wait for step in steps[1:]), last_end]
+    # An epoch ends only after its workers' shutdown. A step that was timed knows its own end.
+    timed = sorted(each.time for each in trainer.journal.tail(records.Phases, recent)) if steps else []
     for step, end in zip(steps, ends, strict=False):
         if (epoch := trainer.epochs.get(step.epoch)) and epoch.end:
             end = min(end, epoch.end.time)
+        if (position := bisect.bisect(timed, step.time)) < len(timed):
+            end = min(end, timed[position])
         yield Mark("wait", "data wait", step.time - step.wait, step.time, None, {"batch": step.batch})
         yield Mark("batch", "batch", step.time, end, None, {"batch": step.batch})
 

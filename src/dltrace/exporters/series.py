@@ -11,7 +11,7 @@ from dltrace.exporters.lanes import Lane
 from dltrace.journal import events, records
 
 Point = tuple[float, float]
-_SHORTEST_WINDOW, _WINDOWS = 0.1, 300
+_FEWEST_WINDOWS, _MOST_WINDOWS, _BATCHES_A_WINDOW = 20, 300, 8
 
 
 class Quantity(NamedTuple):
@@ -57,10 +57,11 @@ def _pace(trainer: Process, recent: int) -> list[Series]:
     if not totals or not totals[-1].batches:
         return []
     # One batch's share of waiting is all or nothing, so several are taken together.
-    window = max(_SHORTEST_WINDOW, (totals[-1].time - totals[0].time) / _WINDOWS)
+    windows = min(max(len(totals) // _BATCHES_A_WINDOW, _FEWEST_WINDOWS), _MOST_WINDOWS)
+    window = max(0.0, totals[-1].time - totals[0].time) / windows
     edges = totals[:1]
     for each in totals:
-        if each.time >= edges[-1].time + window or (each is totals[-1] and each.time > edges[-1].time):
+        if each.time > edges[-1].time + (0 if each is totals[-1] else window):
             edges.append(each)
     waits, rates = [], []
     for before, after in itertools.pairwise(edges):

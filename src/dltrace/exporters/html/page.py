@@ -23,7 +23,7 @@ from dltrace.exporters.html.stacks import grouped_stacks
 from dltrace.exporters.html.timeline import timeline_data
 from dltrace.exporters.terminal import headline
 from dltrace.frames import is_users
-from dltrace.journal import records
+from dltrace.journal import events, records
 from dltrace.privacy import printable
 
 DETAILED_RANKS = 8
@@ -51,7 +51,10 @@ def _tiles(diagnosis: Diagnosis, trainers: list[Process]) -> list[_Tile]:
     if stepping := sum(sum(profile.steps) for profile in diagnosis.profiles):
         main = max(diagnosis.profiles, key=lambda profile: profile.batches)
         waiting = sum(sum(profile.waits) for profile in diagnosis.profiles)
-        tiles += [_Tile("median step", words.duration(main.step.p50)), _Tile("data wait", f"{waiting / stepping:.0%}")]
+        tiles += [
+            _Tile("median step", words.duration(main.step.p50)),
+            _Tile("step spent on data", f"{waiting / stepping:.0%}"),
+        ]
     return tiles
 
 
@@ -96,6 +99,7 @@ def write_page(diagnosis: Diagnosis, tops: Iterable[Process], file: BinaryIO) ->
         command=shlex.join(run.info.command),
         findings=diagnosis.findings,
         gaps=diagnosis.gaps,
+        has_folded=any(node.events(events.Folded) for node in run.nodes),
         tiles=_tiles(diagnosis, trainers),
         trainers=trainers,
         detailed=detailed,
