@@ -18,7 +18,7 @@ from pathlib import Path
 WORKLOADS = str(Path(__file__).resolve().with_name("workloads.py"))
 LAUNCHERS = {
     "dltrace": [sys.executable, "-m", "dltrace", "--hang-after", "3600", WORKLOADS],
-    "traceml": [str(Path(sys.executable).with_name("traceml")), "run", WORKLOADS, "--mode", "summary"],
+    "traceml": ["traceml", "run", WORKLOADS, "--mode", "summary"],
 }
 WARM_UP = 2
 

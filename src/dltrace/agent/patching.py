@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 from dltrace.agent import recorder
@@ -27,7 +28,7 @@ def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
     if not any(patched is owner and attribute == name for patched, attribute, _ in _patches):
         _patches.append((owner, name, vars(owner).get(name)))
         wrapper = functools.wraps(original)(wrap(original))
-        if isinstance(owner, type(signal)):
+        if isinstance(owner, ModuleType):
             # pickle finds a function by its module and name, and must find this very object there.
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
         setattr(owner, name, wrapper)
@@ -40,6 +41,17 @@ def undo(keep: int = 0) -> None:
             delattr(owner, name)  # it was inherited
         else:
             setattr(owner, name, original)
+
+
+class _Teardown(ModuleType):
+    def __del__(self) -> None:
+        undo()
+
+
+def undo_at_teardown() -> None:
+    """After the exit handlers, Python empties our modules too, while a late finalizer could still call a wrapper."""
+    name = f"{__name__}.teardown"
+    sys.modules[name] = _Teardown(name)
 
 
 def all_or_nothing(probe: str, install: Installer) -> Installer:

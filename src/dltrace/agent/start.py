@@ -57,6 +57,7 @@ def start_tracing(settings: Settings | None) -> None:
         os.environ[JOURNALS_VARIABLE] = ""  # children stay quiet
         print(printable(f"dltrace: tracing is off, and the program runs as usual: {error}"), file=sys.stderr)
     if os.environ[JOURNALS_VARIABLE]:
+        patching.undo_at_teardown()
         for name, module, installer in PROBES:
             when_imported(module, patching.all_or_nothing(name, installer))
 

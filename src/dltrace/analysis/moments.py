@@ -60,7 +60,8 @@ def _collectives(trainer: Process) -> list[Moment]:
             text = (
                 words.count(last.size, "unnamed collective") if call.operation == records.UNNAMED else words.call(call)
             )
-            text += f", {len(earlier) + 1} times" if earlier else ""
+            repeats = 1 + sum(each[-2:] == last[-2:] for each in earlier)  # within that batch
+            text += f", {repeats} times" if repeats > 1 else ""
             found.append(
                 Moment(
                     last.time, "collective", text + (f", at batch {last.batch}" if last.batch >= 0 else ""), call.site

@@ -358,6 +358,8 @@ class Run:
             return "ok"
         if self.hang:
             return "hung"
-        if self.is_running:
+        # A node's launcher gives up only once the job cannot go on, even if other nodes have yet to notice.
+        ends = [node.supervisors[0].last(events.Ended) for node in self.nodes if len(node.supervisors) == 1]
+        if self.is_running and not any(end and end.status for end in ends):
             return "running"
         return "failed" if any(self.statuses) else "unknown"

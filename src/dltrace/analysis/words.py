@@ -7,6 +7,7 @@ import re
 import signal
 from collections.abc import Iterable
 
+from dltrace.frames import Frame
 from dltrace.journal import events
 
 
@@ -39,7 +40,7 @@ def size(amount: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("tch", "ss")) else "s")
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
@@ -71,6 +72,12 @@ def error(failure: events.Failure) -> str:
     first_line = re.sub(r"\n\s*(?=[a-z])", " ", failure.message).partition("\n")[0]  # a sentence may be wrapped
     first_line = first_line if len(first_line) <= 240 else first_line[:240] + "..."
     return f"{failure.type}: {first_line}" if first_line else failure.type
+
+
+def library_call(frame: Frame) -> str:
+    """Such as "wait() in threading.py:327", with the path from the package's root."""
+    path = re.split(r"-packages/|/lib/python3[\d.t]*/(?!\w+-packages)", frame.file)[-1]
+    return f"{frame.function}() in {path}:{frame.line}"
 
 
 def call(described: events.Call) -> str:

@@ -127,7 +127,10 @@ def _stand_in(node: NodeInfo) -> None:
     if node.journals != node.folder:
         Mirror(Path(node.journals), Path(node.folder)).copy()
         shutil.rmtree(node.journals)
-    print_verdict(diagnose(load_run([Path(node.folder).parent])), sys.stderr)
+    diagnosis = diagnose(load_run([Path(node.folder).parent]))
+    with contextlib.suppress(OSError):  # the disk may be full
+        Publisher(node, lambda: diagnosis.run).finish(diagnosis)
+    print_verdict(diagnosis, sys.stderr)
 
 
 def watch(journals: str, only_finish: bool) -> None:

@@ -22,7 +22,7 @@ class Sampler:
     def __init__(self, journal: Writer) -> None:
         self._journal = journal
         self._due: weakref.WeakKeyDictionary[Member, float] = weakref.WeakKeyDictionary()
-        self._private: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
+        self._shares: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
         self._totals = Backoff(time.monotonic())
         self._allowance, self._last = _CPU_BURST, time.monotonic()
 
@@ -41,7 +41,7 @@ class Sampler:
             self._due[member] = now + min((now - member.seen) / 30, _LONGEST_INTERVAL)
         if self._totals.due(now):
             held = [
-                sum(self._private.get(each, 0) for each in members if each.role == role)
+                sum(self._shares.get(each, 0) for each in members if each.role == role)
                 for role in ("trainer", "worker")
             ]
             self._journal.emit(events.NodeTotals(now, memory.used, shm_size - shm_free, *held))
@@ -51,7 +51,7 @@ class Sampler:
         pages = procfs.numbers(f"/proc/{member.pid}/smaps_rollup")
         rss, private = pages.get("Rss") or process.memory_info().rss, pages.get("Private_Dirty", 0)
         if rss:  # none in a process that is exiting
-            self._private[member] = private
+            self._shares[member] = pages.get("Pss", rss)  # shared pages divided among those who share them
             sizes = rss, pages.get("Anonymous", 0), private
             cpu = sum(process.cpu_times()[:2])
             self._journal.record(records.ProcessSample(time.monotonic(), member.pid, *sizes, process.num_fds(), cpu))

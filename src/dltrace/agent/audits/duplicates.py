@@ -11,8 +11,6 @@ from dltrace.agent.audits import holdings
 from dltrace.agent.patching import shielded
 from dltrace.journal import events
 
-BATCHES = 2
-
 
 @shielded
 def fingerprint(dataset: Any) -> int:
@@ -25,6 +23,6 @@ def fingerprint(dataset: Any) -> int:
     return total
 
 
-def record_indices(loader: int, batches: list[list[int]]) -> None:
-    if recorder.is_distributed and (indices := [index for batch in batches for index in batch][:64]):
-        recorder.journal.emit(events.FirstSamples(monotonic(), loader, indices))
+def record_indices(loader: int, indices: list[int]) -> None:
+    if recorder.is_distributed and indices:
+        recorder.journal.emit(events.FirstSamples(monotonic(), loader, indices[:64]))

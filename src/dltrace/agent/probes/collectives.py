@@ -10,9 +10,9 @@ from typing import Any
 from zlib import crc32
 
 from dltrace.agent import failures, recorder, stacks
+from dltrace.agent.epochs import position
 from dltrace.agent.patching import Function, absorb, hide_frame, patch, raise_if_programs_own, shielded
 from dltrace.agent.probes import phases
-from dltrace.agent.probes.loader import position
 from dltrace.frames import is_users
 from dltrace.journal import events, records
 from dltrace.journal.records import (

@@ -18,8 +18,9 @@ from dltrace.frames import Frame, users_frame
 from dltrace.journal import events, records
 from dltrace.runs import private_file
 
-_CLIMB = 6  # new highs in a row that turn allocation stacks on
-_CALM = 400  # samples without a new high that turn them off again
+_CLIMB = 5  # new highs that turn allocation stacks on, if they add up to the following
+_LEAST_GROWTH, _LEAST_GROWTH_SHARE = 16 << 20, 0.1
+_BURST = 8  # samples for which they stay on
 _LOOK_FOR_DEVICES_EVERY = 2.0
 _SNAPSHOT_EVERY = 2.0
 
@@ -29,8 +30,7 @@ class _State:
         self.is_ready = False
         self.devices: list[int] = []
         self.next_look = self.next_snapshot = 0.0
-        self.highest = self.climbs = self.calm = 0
-        self.traces_allocations = False
+        self.highest = self.base = self.climbs = self.calm = self.burst_left = 0
 
 
 _state = _State()
@@ -85,23 +85,28 @@ def sample(at_fork: bool = False) -> None:
 
 
 def _follow_growth(torch: Any, allocated: int) -> None:
-    """Stacks slow every allocation, so they are on only while memory keeps climbing."""
+    """Stacks can slow a step by a seventh, so they are on only for a short burst each time memory has grown a tenth.
+
+    A block keeps its stack for as long as it lives, so the bursts are a sample of what a leak holds.
+    """
+    if _state.burst_left:
+        _state.burst_left -= 1
+        if not _state.burst_left:
+            _record_history(torch)(enabled=None)
     if allocated > _state.highest:
+        _state.base = _state.base if _state.climbs else allocated
         _state.highest, _state.climbs, _state.calm = allocated, _state.climbs + 1, 0
     else:
         _state.calm += 1
-        if _state.calm > _CLIMB:
+        if _state.calm > 4 * _CLIMB:
             _state.climbs = 0
+    has_grown = allocated - _state.base >= max(_LEAST_GROWTH, _LEAST_GROWTH_SHARE * _state.base)
     # Without this query, a history that the user turned on could not be told from none.
-    if not hasattr(torch._C, "_cuda_isHistoryEnabled"):
-        return
-    if _state.climbs >= _CLIMB and not _state.traces_allocations and not torch._C._cuda_isHistoryEnabled():
-        _state.traces_allocations = True
+    is_on = getattr(torch._C, "_cuda_isHistoryEnabled", None)
+    if _state.climbs >= _CLIMB and has_grown and is_on and not is_on():
+        _state.climbs, _state.burst_left = 0, _BURST
         _record_history(torch)(enabled="state", context="state", stacks="python")
         patch(torch.cuda.memory, "_record_memory_history", _wrap_users_history)
-    elif _state.traces_allocations and _state.calm > _CALM:
-        _state.traces_allocations = False
-        _record_history(torch)(enabled=None)
 
 
 def _record_history(torch: Any) -> Function:
@@ -111,7 +116,7 @@ def _record_history(torch: Any) -> Function:
 
 def _wrap_users_history(original: Function) -> Function:
     def record_memory_history(*args: Any, **kwargs: Any) -> Any:
-        _state.traces_allocations = False  # it is the user's now, and not ours to turn off
+        _state.burst_left = 0  # it is the user's now, and not ours to turn off
         return original(*args, **kwargs)
 
     return record_memory_history

@@ -10,10 +10,10 @@ from time import monotonic
 from typing import Any
 
 from dltrace.agent import recorder, stacks
+from dltrace.agent.epochs import position
 from dltrace.agent.hook import when_imported
 from dltrace.agent.patching import Function, hide_frame, patch, shielded
 from dltrace.agent.probes import collectives, phases
-from dltrace.agent.probes.loader import position
 from dltrace.journal import events, records
 
 _REPORT_EVERY = 1.0

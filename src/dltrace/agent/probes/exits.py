@@ -10,9 +10,8 @@ from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
 
-from dltrace.agent import failures, recorder, stacks
+from dltrace.agent import epochs, failures, recorder, stacks
 from dltrace.agent.patching import Function, hide_frame, patch, shielded
-from dltrace.agent.probes import loader
 from dltrace.journal import events, records
 
 _recorded_error = 0  # its id: holding an exception would keep its frames alive
@@ -36,7 +35,7 @@ def _record_uncaught(error: BaseException) -> None:
     if id(error) != _recorded_error:
         _recorded_error = id(error)
         recorder.ensure("trainer")
-        failures.record("uncaught", error, **loader.batch_in_hand())
+        failures.record("uncaught", error, **epochs.batch_in_hand())
 
 
 def _wrap_excepthook(original: Function) -> Function:

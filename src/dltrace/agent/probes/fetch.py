@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import collections
 import operator
 import sys
 from collections.abc import Iterator, Sequence
@@ -46,6 +47,8 @@ class _Plan:
             dataset = dataset.dataset
         forwards_lookups = hasattr(type(dataset), "__getattr__") or "__getitems__" in getattr(dataset, "__dict__", ())
         self.is_one_by_one = not (batched or (forwards_lookups and getattr(dataset, "__getitems__", None)))
+        self.is_plain = self.is_map and self.is_one_by_one and self.subset is None and fetcher.auto_collation
+        self.requested: collections.deque[Any] = collections.deque(maxlen=0)
         self.slowest, self.slowest_seconds = -1, 0.0
         self.audit = Audit.if_due(fetcher)
 
@@ -55,47 +58,67 @@ def install(module: Any) -> None:
     patch(module._IterableDatasetFetcher, "fetch", _wrap_fetch)
 
 
+@shielded
+def keep_requests(fetcher: Any, requested: collections.deque[Any]) -> None:
+    """Have a trainer's own fetcher note the indices of each batch."""
+    fetcher._dltrace = _Plan(fetcher)
+    fetcher._dltrace.requested = requested
+
+
 def _one_by_one(indices: Sequence[Any], keys: Sequence[int], cells: Any, plan: _Plan) -> Iterator[Any]:
     """Stands in for the list that torch's fetcher walks. The dataset gets the very same index objects."""
     last, longest, slowest = monotonic(), 0.0, -1
     for index, key in zip(indices, keys):  # noqa: B905
-        cells[SAMPLE] = key
+        try:
+            cells[SAMPLE] = key
+        except (TypeError, ValueError):  # a sampler may mix integers with other keys
+            cells[SAMPLE] = key = -1
         yield index
         now = monotonic()
         if now - last > longest:
             longest, slowest = now - last, key
         last = now
-    cells[SAMPLE], cells[STAGE] = -1, COLLATING
+    cells[SAMPLE], cells[STAGE] = -1.0, COLLATING
     plan.slowest, plan.slowest_seconds = slowest, longest
 
 
-def _keys(indices: Sequence[Any], plan: _Plan) -> array.array[int] | None:
+def _keys(indices: Any, is_batched: bool, plan: _Plan) -> array.array[int]:
     """The indices as integers. Keys of any other kind may be data, and are not recorded."""
+    indices = [] if not plan.is_map else [indices] if not is_batched else indices if type(indices) is list else []
     try:
         return array.array("q", indices if plan.subset is None else [plan.subset[index] for index in indices])
     except (TypeError, OverflowError, IndexError):
-        return None
+        return array.array("q")
+
+
+def _prepare(fetcher: Any, indices: Any, plan: _Plan) -> Any:
+    """Everything but the common case. Returns what torch's fetcher should walk."""
+    journal, keys = recorder.journal, _keys(indices, fetcher.auto_collation, plan)
+    if plan.audit:
+        plan.audit.before(fetcher)
+    if keys and fetcher.auto_collation and plan.is_one_by_one:
+        return _one_by_one(indices, keys, journal.cells, plan)
+    journal.cells[INDEX_COUNT] = count = min(len(keys), INDEX_CELLS)
+    journal.indices[:count] = keys[:count]
+    if keys and not fetcher.auto_collation:
+        journal.cells[SAMPLE] = keys[0]
+    return indices
 
 
 def _wrap_fetch(original: Function) -> Function:
     def fetch(fetcher: Any, indices: Any) -> Any:
         journal = recorder.journal
-        cells, given, plan, keys = journal.cells, indices, None, None
+        cells, given, plan = journal.cells, indices, None
         if cells[FETCH_SINCE]:  # a loader inside a dataset, or another thread's
             return original(fetcher, indices)
         try:
             if (plan := getattr(fetcher, "_dltrace", None)) is None:
                 plan = fetcher._dltrace = _Plan(fetcher)
-            if plan.is_map and not fetcher.auto_collation:
-                keys = _keys([indices], plan)
-                cells[SAMPLE] = keys[0] if keys else -1
-            elif plan.is_map and type(indices) is list and (keys := _keys(indices, plan)) and plan.is_one_by_one:
-                given = _one_by_one(indices, keys, cells, plan)
-            cells[INDEX_COUNT] = count = min(len(keys), INDEX_CELLS) if keys else 0
-            if keys:
-                journal.indices[:count] = keys[:count]
-            if plan.audit:
-                plan.audit.before(fetcher)
+            plan.requested.append(indices)
+            if plan.is_plain and not plan.audit and type(indices) is list and indices and type(indices[0]) is int:
+                given = _one_by_one(indices, indices, cells, plan)
+            else:
+                given = _prepare(fetcher, indices, plan)
         except Exception as error:
             absorb(error)
         cells[STAGE] = LOADING
@@ -103,16 +126,18 @@ def _wrap_fetch(original: Function) -> Function:
         try:
             batch = original(fetcher, given)
         except BaseException as error:
-            if isinstance(error, Exception) and (keys or not isinstance(error, StopIteration)):
-                _record_error(error, fetcher, list(keys or ()), original.__code__)
+            if plan and isinstance(error, Exception) and (plan.is_map or not isinstance(error, StopIteration)):
+                _record_error(error, fetcher, indices, original.__code__)
             if isinstance(error, Exception) or journal.role != "worker":  # else it is ending, and the cells say where
-                cells[FETCH_SINCE], cells[STAGE], cells[SAMPLE] = 0, IDLE, -1
+                cells[FETCH_SINCE], cells[STAGE], cells[SAMPLE], cells[INDEX_COUNT] = 0, IDLE, -1, 0
             hide_frame(error)
             raise
         finally:
             if plan and plan.audit and plan.audit.after(fetcher):
                 plan.audit = None
-        cells[FETCH_SINCE], cells[STAGE], cells[SAMPLE] = 0, IDLE, -1
+        cells[FETCH_SINCE], cells[STAGE] = 0.0, IDLE
+        if given is indices:
+            cells[SAMPLE], cells[INDEX_COUNT] = -1.0, 0.0
         seconds = monotonic() - start
         if plan and (seconds > _WORTH_RECORDING or journal.role == "worker"):
             _record_fetch(start, seconds, len(indices) if type(indices) is list else 1, plan)
@@ -141,8 +166,8 @@ def _index_in_traceback(frames: list[Any]) -> int | None:
 
 
 @shielded
-def _record_error(error: Exception, fetcher: Any, keys: list[int], fetch_code: Any) -> None:
-    cells = recorder.journal.cells
+def _record_error(error: Exception, fetcher: Any, indices: Any, fetch_code: Any) -> None:
+    cells, keys = recorder.journal.cells, list(_keys(indices, fetcher.auto_collation, fetcher._dltrace))
     trace = stacks.traceback_frames(error.__traceback__)
     frames = [frame for frame, _ in trace]
     fetching = next((frame for frame in frames if frame.f_code is fetch_code), None)

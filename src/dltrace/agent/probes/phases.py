@@ -24,7 +24,7 @@ class _Timer:
     def __init__(self) -> None:
         self.is_timing = False
         self.next_due = 0.0
-        self.loader = 0
+        self.loader = self.backwards = 0
         self.began = self.wait = self.forward = self.backward = self.optimizer = self.collective = 0.0
         self.forward_since = self.optimizer_since = 0.0
         self.cuda_allocated = 0
@@ -76,7 +76,7 @@ def stop_watching_modules() -> None:
 
 def _forget_parent() -> None:
     _unwatch()
-    vars(timer).update(vars(_Timer()))
+    _Timer.__init__(timer)
 
 
 def _accounted() -> float:
@@ -140,7 +140,7 @@ def _wrap_backward(original: Function) -> Function:
         if cells[BACKWARD_SINCE]:  # activation checkpointing calls it from within
             return original(*args, **kwargs)
         finish = around_backward() if around_backward else None
-        cells[BACKWARDS] += 1
+        cells[BACKWARDS] = timer.backwards = timer.backwards + 1
         cells[BACKWARD_SINCE] = start = monotonic()
         try:
             result = original(*args, **kwargs)
@@ -148,7 +148,7 @@ def _wrap_backward(original: Function) -> Function:
             hide_frame(error)
             raise
         finally:
-            cells[BACKWARD_SINCE] = 0
+            cells[BACKWARD_SINCE] = 0.0
         try:
             cells[PROGRESS_SINCE] = now = monotonic()
             if finish:

@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from dltrace.agent import recorder, stacks
+from dltrace.agent.epochs import starting
 from dltrace.agent.hook import when_imported
 from dltrace.agent.patching import Function, hide_frame, patch, shielded
 from dltrace.agent.probes import cuda, loader, worker
@@ -45,7 +46,7 @@ def install(torch: Any) -> None:
 
 def _wrap_start(original: Function) -> Function:
     def start(process: Any) -> None:
-        epoch = loader.starting.epoch
+        epoch = starting.epoch
         if epoch is not None and getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop":
             _forking.worker = len(epoch.pids)
         try:
@@ -80,10 +81,9 @@ def _wrap_poll(original: Function) -> Function:
 
 
 def _wrap_exit_status(original: Function) -> Function:
-    def handle_exit_status(popen: Any, *args: Any, record: Function = _record_status, **kwargs: Any) -> None:
+    def handle_exit_status(popen: Any, *args: Any, **kwargs: Any) -> None:
         original(popen, *args, **kwargs)
-        if not sys.is_finalizing():
-            record(popen.pid, popen.returncode)
+        _record_status(popen.pid, popen.returncode)
 
     return handle_exit_status
 
@@ -123,7 +123,7 @@ def _other_threads() -> list[events.Thread]:
 
 @shielded
 def _record_fork() -> None:
-    epoch = loader.starting.epoch if _forking.worker is not None else None
+    epoch = starting.epoch if _forking.worker is not None else None
     if not _forking.worker:
         cuda.sample(at_fork=True)
     site, threads = stacks.call_site(), _other_threads()
@@ -148,7 +148,7 @@ def _resume_collector() -> None:
 
 
 def _in_child() -> None:
-    epoch, number = loader.starting.epoch, _forking.worker
+    epoch, number = starting.epoch, _forking.worker
     _forking.worker = None
     try:
         shielded(recorder.forget_parent)()

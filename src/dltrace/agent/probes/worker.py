@@ -6,19 +6,16 @@ import functools
 import multiprocessing
 import sys
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dltrace.agent import failures, recorder, samples, stacks
 from dltrace.agent.audits.first_batches import Audit
+from dltrace.agent.epochs import Epoch
 from dltrace.agent.garbage import watch
 from dltrace.agent.patching import Function, hide_frame, patch, shielded
 from dltrace.agent.probes import exits, faults
 from dltrace.journal import events, records
 
-if TYPE_CHECKING:
-    from dltrace.agent.probes.loader import Epoch
-
-_AUDITED_EPOCHS = 1
 _number = 0
 
 
@@ -32,7 +29,7 @@ def install(module: Any) -> None:
 def after_fork(epoch: Epoch, number: int) -> None:
     """Runs in a forked worker before any other code of its own, with the collector paused."""
     recorder.ensure("worker")
-    Audit.is_wanted = epoch.number < _AUDITED_EPOCHS
+    Audit.is_wanted = epoch.number == 0
     Audit.note_inherited_files()
     watch.begin(inspect=number == 0, rehearse=epoch.rehearse)
 

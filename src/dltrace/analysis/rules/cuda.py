@@ -124,8 +124,8 @@ def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding
         f"It asked for {requested}, with {words.size(refusal.allocated)} allocated and "
         f"{words.size(refusal.reserved)} reserved of {words.size(capacity)}"
     ]
-    holders = [owner for owner in refusal.owners[:3] if owner.size > refusal.allocated / 100]
-    owners = [place for owner in holders for place in at(f"owns {words.size(owner.size)}", owner.site)]
+    holders = [owner for owner in refusal.owners[:3] if owner.size > refusal.owners[0].size / 20]
+    owners = [place for owner in holders for place in at(f"owns at least {words.size(owner.size)}", owner.site)]
     places = in_stack("asked here", refusal.stack)[:2] + owners
     if refusal.requested > capacity * 0.9:
         cause, fix = (
@@ -166,7 +166,8 @@ def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding
             "Use a smaller batch, mixed precision or activation checkpointing.",
         )
     evidence += [
-        f"{owner.site} allocated {words.size(owner.size)} that is still held, in {words.count(owner.blocks, 'block')}"
+        f"{owner.site} allocated at least {words.size(owner.size)} that is still held, "
+        f"in {words.count(owner.blocks, 'block')}"
         for owner in holders
     ]
     if refusal.snapshot:

@@ -88,9 +88,7 @@ def own_exception(process: Process, failure: events.Failure) -> Finding:
         failure.time,
         evidence=[
             f"It followed from {cause}" if cause else "",
-            f"Raised in {innermost.function}() at {innermost.file}:{innermost.line}"
-            if innermost and not is_users(innermost.file)
-            else "",
+            f"Raised in {words.library_call(innermost)}" if innermost and not is_users(innermost.file) else "",
             f"The last batch was {failure.batch}, with samples {words.listed(failure.indices, 8)}"
             if failure.indices
             else "",

@@ -133,9 +133,7 @@ def _stuck(worker: Process, time: float) -> Finding:
             "spinning": "It is spinning: it uses CPU and does not finish",
             "stopped": "It was stopped by a signal or a debugger",
         }.get(state, ""),
-        f"The innermost call is {inner.function}() in {inner.file}:{inner.line}"
-        if inner and not is_users(inner.file)
-        else "",
+        f"The innermost call is {words.library_call(inner)}" if inner and not is_users(inner.file) else "",
     ]
     which = "this batch" if sample is None else f"sample {sample}"
     fix = {
@@ -195,9 +193,7 @@ def _stall(trainers: list[Process], stall: events.Stall, until: float, stacks_si
         for text, group in groups[:4]
     ]
     if trainer and trainer.stacks:
-        within = (
-            f", within {inner.function}() in {inner.file}:{inner.line}" if inner and not is_users(inner.file) else ""
-        )
+        within = f", within {words.library_call(inner)}" if inner and not is_users(inner.file) else ""
         evidence.append(f"{trainer.name} is {trainer.stacks.state}{within}")
     who = trainer.name if trainer and is_alone else "the job"
     return Finding(

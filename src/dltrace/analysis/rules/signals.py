@@ -90,7 +90,7 @@ def _native_crash(process: Process, number: int) -> Finding:
     stack, sample, loader = process.fatal.stack if process.fatal else [], process.sample_in_flight, process.loader
     evidence = [_MEANINGS[signal.Signals(number)]]
     if stack and not is_users(stack[0].file):
-        evidence.append(f"The innermost Python call was {stack[0].function}() in {stack[0].file}:{stack[0].line}")
+        evidence.append(f"The innermost Python call was {words.library_call(stack[0])}")
     fix = "Check the arguments of the native call at this line, and the version of its library."
     if sample is not None:
         fix = (
