@@ -1,5 +1,19 @@
+import signal
+
 import pytest
-from jobs import Workspace
+from jobs import LIMIT, Workspace
+
+# A shell starts background jobs with SIGINT ignored, and the jobs of these tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def time_limit():
+    """A test that waits for a broken job fails, and does not hang the suite."""
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test never ended"))
+    signal.alarm(2 * LIMIT)
+    yield
+    signal.alarm(0)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ ABORT = ["--hang-after", "10", "--on-hang", "abort"]
         ("both_receive", "collective-mismatch", "receives", {}),
         ("crossed_groups", "collective-mismatch", "crosses", {}),
         ("uneven", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
+        ("uneven_exit", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
         ("skips_backward", "skipped-backward", None, {"rank": 1, "batch": 5}),
         ("unused", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),
         ("unused_then_reduce", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),
@@ -39,6 +40,14 @@ def test_the_rank_at_fault_is_named(workspace, case, kind, marker, expected):
     report = workspace.report()
     check_cause(report, SCRIPT, kind, marker, **expected)
     assert len(problems(report)) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "marker"), [("worker_times_out", "worker-stuck", "sticks"), ("times_out", "stall", "dawdles")]
+)
+def test_a_rank_that_times_out_is_a_victim(workspace, case, kind, marker):
+    workspace.dltrace(*torchrun(), SCRIPT, case)
+    check_cause(workspace.report(), SCRIPT, kind, marker, ["rank 0"], rank=1)
 
 
 @pytest.mark.parametrize("case", ["join", "long_checkpoint"])

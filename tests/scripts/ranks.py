@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -24,7 +25,7 @@ class Rows(Dataset):
         is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
         if index == 41 and CASE == "worker_dies" and is_first_attempt:
             ctypes.string_at(8)  # crashes
-        if index == 41 and CASE == "worker_sticks":
+        if index == 41 and CASE in ("worker_sticks", "worker_times_out"):
             time.sleep(600)  # sticks
         return torch.full((4,), float(index))
 
@@ -46,14 +47,21 @@ def after_step(rank, step, loss):
         all_reduce(loss)
     if CASE == "straggler" and rank == 1:
         time.sleep(0.08)
+    if CASE == "times_out" and is_odd:
+        time.sleep(600)  # dawdles
     if CASE == "raises" and is_odd:
         raise ValueError("on one rank")  # raises
 
 
 def train(rank):
-    model = torch.nn.parallel.DistributedDataParallel(Net()) if CASE != "skips_collective" else Net()
-    rows = Rows(160 - 40 * rank if CASE in ("uneven", "join") else 160)
-    sampler = None if CASE in ("uneven", "join", "no_sampler") else DistributedSampler(rows, shuffle=False)
+    group = dist.new_group(timeout=timedelta(seconds=7)) if CASE.endswith("times_out") else None
+    model = (
+        Net() if CASE == "skips_collective" else torch.nn.parallel.DistributedDataParallel(Net(), process_group=group)
+    )
+    rows = Rows(160 - 40 * rank if CASE in ("uneven", "uneven_exit", "join") else 160)
+    sampler = (
+        None if CASE in ("uneven", "uneven_exit", "join", "no_sampler") else DistributedSampler(rows, shuffle=False)
+    )
     loader = DataLoader(rows, batch_size=4, sampler=sampler, num_workers=int(CASE.startswith("worker")))
 
     def epochs():
@@ -130,5 +138,6 @@ elif __name__ == "__main__":
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{attempt}", rank=rank, world_size=size)
     main(dist.get_rank())
-    dist.barrier()  # last barrier
+    if CASE != "uneven_exit":
+        dist.barrier()
     dist.destroy_process_group()

@@ -47,6 +47,8 @@ def _cause(run: Run, trainers: list[Process], hang: events.Stall | None) -> Find
         return min(later, key=lambda each: each.time)
     if hang:
         return hangs.stall(run, trainers, hang)
+    if found := hangs.behind_timeout(run, trainers):
+        return found
     rest = [ending.finding for ending in ends] or [e.finding for each in launchers if (e := endings.explain(each))]
     rest = rest or [e.finding for each in run.processes if each.role == "helper" and (e := endings.explain(each))]
     lost = min(rest, key=lambda each: each.time, default=None)

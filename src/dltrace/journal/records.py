@@ -77,7 +77,7 @@ class ProcessSample(NamedTuple):
     time: float
     pid: int
     rss: int
-    anonymous: int
+    anonymous: int  # this and the next are 0 for a trainer
     private: int
     descriptors: int
     cpu_seconds: float

@@ -10,7 +10,7 @@ from dltrace.journal import events, records
 from dltrace.journal.writer import Writer
 from dltrace.monitor.roster import Member
 
-_INTERVAL = 2.0
+_INTERVAL = 5.0  # a query takes the driver's locks, which the trainer needs too
 
 
 class Gpus:

@@ -46,7 +46,7 @@ class HangWatch:
     def __init__(self, settings: Settings, journal: Writer, roster: Roster, load: Callable[[], Run]) -> None:
         self._settings, self._journal, self._roster, self._load = settings, journal, roster, load
         self._progress: dict[int, list[float]] = {}
-        self._announced = 0
+        self._announced, self._next_early_stacks, self._early_interval = 0, 0.0, 5.0
         self.shown = ""  # the kind of finding that was printed for the present hang
         self._start_counting()
 
@@ -72,6 +72,11 @@ class HangWatch:
                 self._take_stacks()
                 self._declare()
                 return
+            # A short timeout on the process group may end the job before --hang-after is up.
+            if now >= self._next_early_stacks and any(each.rank is not None and each.calls for each in run.trainers):
+                self._next_early_stacks = now + self._early_interval
+                self._early_interval *= 2
+                self._take_stacks()
         if now >= self._next_look:
             self._next_look = now + self._settings.hang_after / 2
             if (work := self._meter.from_usage(run)) is not None:

@@ -48,7 +48,8 @@ class Sampler:
 
     def _sample_process(self, member: Member) -> None:
         process = psutil.Process(member.pid)
-        pages = procfs.numbers(f"/proc/{member.pid}/smaps_rollup")
+        # The walk holds the process's memory lock, so a trainer is spared it.
+        pages = procfs.numbers(f"/proc/{member.pid}/smaps_rollup") if member.role == "worker" else {}
         rss, private = pages.get("Rss") or process.memory_info().rss, pages.get("Private_Dirty", 0)
         if rss:  # none in a process that is exiting
             self._shares[member] = pages.get("Pss", rss)  # shared pages divided among those who share them

@@ -21,7 +21,8 @@ from dltrace.runs import private_file
 _CLIMB = 5  # new highs that turn allocation stacks on, if they add up to the following
 _LEAST_GROWTH, _LEAST_GROWTH_SHARE = 16 << 20, 0.1
 _BURST = 8  # samples for which they stay on
-_LOOK_FOR_DEVICES_EVERY = 2.0
+_STEADY_INTERVAL = 1.0  # while memory climbs, every timed step is sampled
+_LOOK_FOR_DEVICES_EVERY = 10.0
 _SNAPSHOT_EVERY = 2.0
 
 
@@ -29,7 +30,7 @@ class _State:
     def __init__(self) -> None:
         self.is_ready = False
         self.devices: list[int] = []
-        self.next_look = self.next_snapshot = 0.0
+        self.next_look = self.next_sample = self.next_snapshot = 0.0
         self.highest = self.base = self.climbs = self.calm = self.burst_left = 0
 
 
@@ -67,6 +68,8 @@ def sample(at_fork: bool = False) -> None:
     if not _state.is_ready:
         return
     torch, journal, now, total = sys.modules["torch"], recorder.journal, monotonic(), 0
+    if now < _state.next_sample and not at_fork:
+        return
     if now >= _state.next_look or not _state.devices:
         _state.next_look = now + _LOOK_FOR_DEVICES_EVERY
         _look_for_devices(torch)
@@ -82,6 +85,8 @@ def sample(at_fork: bool = False) -> None:
     phases.timer.cuda_allocated = total
     if not at_fork:
         _follow_growth(torch, total)
+        is_steady = _state.calm > _CLIMB and not _state.burst_left
+        _state.next_sample = now + _STEADY_INTERVAL if is_steady else 0.0
 
 
 def _follow_growth(torch: Any, allocated: int) -> None:

@@ -15,7 +15,7 @@ from dltrace.journal import events, records
 from dltrace.journal.records import BACKWARD_SINCE, BACKWARDS, PROGRESS_SINCE
 from dltrace.journal.writer import Backoff
 
-_INTERVAL = 0.05
+_INTERVAL = 0.1
 _TIME_ALL_FIRST = 16
 _HOOK_KEY = -0xD17  # torch's own keys count up from 0
 

@@ -28,6 +28,8 @@ def install(module: Any) -> None:
 @shielded
 def after_fork(epoch: Epoch, number: int) -> None:
     """Runs in a forked worker before any other code of its own, with the collector paused."""
+    # What follows takes a while. Without torch's handlers, a SIGTERM meanwhile would count as a crash.
+    sys.modules["torch"]._C._set_worker_signal_handlers()
     recorder.ensure("worker")
     Audit.is_wanted = epoch.number == 0
     Audit.note_inherited_files()

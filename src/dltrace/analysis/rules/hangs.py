@@ -175,7 +175,7 @@ def _laggard(trainers: list[Process]) -> Process | None:
         waits = bool(journal.since(records.COLLECTIVE_SINCE) or journal.since(records.BACKWARD_SINCE))
         return journal.written(records.Collective), waits, trainer.rank or 0
 
-    return min((each for each in trainers if each.stacks or each.status is None), key=lead, default=None)
+    return min((each for each in trainers if each.stacks or not each.uncaught), key=lead, default=None)
 
 
 def _stall(trainers: list[Process], stall: events.Stall, until: float, stacks_since: float) -> Finding:
@@ -220,6 +220,25 @@ def stall(run: Run, trainers: list[Process], hang: events.Stall) -> Finding:
             f"It may be waiting for {words.ranks(run.missing_ranks)}, of which there is no record here"
         )
         found.blames_rank = False
+    return found
+
+
+def behind_timeout(run: Run, trainers: list[Process]) -> Finding | None:
+    """A rank gave up waiting for another that was still there, but had not got as far."""
+    failures = [(each.uncaught, each) for each in trainers if each.uncaught and each.rank is not None]
+    if not failures:
+        return None
+    failure, impatient = min(failures, key=lambda each: each[0].time)
+    calls = impatient.journal.written(records.Collective)
+    behind = [each for each in trainers if each.journal.written(records.Collective) < calls and not each.uncaught]
+    behind = [each for each in behind if each.last_seen >= failure.time - 1]
+    since = max((each.journal.since(records.PROGRESS_SINCE) or 0.0 for each in behind), default=failure.time)
+    if failure.time - since < 1:
+        return None
+    if worker := _slowest(waiting_workers(behind)):
+        return _stuck(worker, failure.time)
+    found = _stall(behind, events.Stall(failure.time, since, ""), failure.time, since)
+    found.fix = "Check what this line waits for. If such a pause is normal, raise the timeout of init_process_group."
     return found
 
 

@@ -6,7 +6,7 @@ import errno
 import math
 
 from dltrace.analysis import words
-from dltrace.analysis.findings import LIKELY, PROVEN, Finding, in_stack, loader_places
+from dltrace.analysis.findings import LIKELY, PROVEN, Finding, at, in_stack, loader_places
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
 
@@ -42,6 +42,7 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
     if not is_named and not (is_at_limit and {"OSError", "RuntimeError", "EOFError"} & set(failure.types)):
         return None
     limit = f"all {held.descriptor_limit} of its" if held and is_at_limit else "up its"
+    dataset = process.loader.dataset_site if process.loader and process.role == "worker" else None
     evidence = [words.error(failure)]
     fix = "Close each file after use, with `with open(...)`, or raise the limit with `ulimit -n`."
     if held and held.shm_descriptors > held.descriptors / 2 and process.role != "worker":
@@ -73,7 +74,7 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
         process,
         failure.time,
         evidence=evidence,
-        places=in_stack("failed here", failure.stack) + loader_places(process),
+        places=in_stack("failed here", failure.stack) + at("dataset", dataset) + loader_places(process),
         batch=failure.batch,
     )
 

@@ -101,7 +101,7 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
         " ".join(fixes),
         trainer,
         trainer.last_seen,
-        WARNING if is_slow or startup >= 30 else INFO,
+        WARNING if is_slow or startup >= 30 or (len(profile.startups) >= 5 and startup >= max(4, span / 2)) else INFO,
         evidence=evidence,
         places=places + at("loader made here", loader.site),
         blames_rank=False,
