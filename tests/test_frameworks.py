@@ -23,7 +23,7 @@ def check_same_losses(workspace, words, trainers=1, **options):
     assert re.findall(r"loss 0x\S+", traced.stdout) == re.findall(r"loss 0x\S+", plain.stdout) != []
     report = workspace.report()
     assert (report["outcome"], problems(report)) == ("ok", [])
-    assert [gap for gap in report["gaps"] if "optimizer time" not in gap] == []
+    assert report["gaps"] == []
     assert [each["batches"] > 0 for each in report["trainers"]] == [True] * trainers
 
 

@@ -1,4 +1,3 @@
-import torch
 from jobs import SCRIPTS, torchrun
 
 
@@ -7,8 +6,6 @@ def test_planted_delays_are_found_in_their_phases(workspace):
     first = workspace.report()["loaders"][0]
     found = {name: spread["p50"] for name, spread in first["phase_seconds"].items()}
     planted = {"wait": 0.01, "forward": 0.02, "backward": 0.04, "optimizer": 0.08, "rest": 0.16, "collective": 0.32}
-    if not hasattr(torch.optim.Optimizer, "register_step_pre_hook"):
-        planted["rest"] += planted.pop("optimizer")
     # A busy machine only lengthens a sleep. As the phases add up to the step, no delay can hide in another phase.
     for name, seconds in planted.items():
         assert found[name] >= 0.8 * seconds, found

@@ -6,6 +6,7 @@ import sys
 import zlib
 
 import pytest
+import torch
 from jobs import DLTRACE, SCRIPTS, check_cause, free_port, problems, torchrun, wait_for
 
 from dltrace.analysis.loading import load_run
@@ -36,6 +37,8 @@ ABORT = ["--hang-after", "10", "--on-hang", "abort"]
     ],
 )
 def test_the_rank_at_fault_is_named(workspace, case, kind, marker, expected):
+    if case == "unused_then_reduce" and not hasattr(torch.distributed.Reducer, "_check_reducer_finalized"):
+        pytest.skip("this torch cannot be asked for missing gradients before the next forward pass")
     workspace.dltrace(*ABORT, *torchrun(), SCRIPT, case)
     report = workspace.report()
     check_cause(report, SCRIPT, kind, marker, **expected)

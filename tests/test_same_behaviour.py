@@ -22,7 +22,7 @@ def test_every_loader_feature_gives_the_same_output_and_exception(workspace):
     assert own_part.split()[-5:] == plain.stderr.split()[-5:]
     report = workspace.report()
     check_cause(report, words[0], "sample-error", sample=3)
-    assert all("optimizer time" in gap for gap in report["gaps"]), report["gaps"]  # torch 1.13 has no hook for it
+    assert report["gaps"] == []
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dltrace.analysis import words
 from dltrace.analysis.activity import activity
-from dltrace.analysis.findings import POSSIBLE, Finding, in_stack, loader_places
+from dltrace.analysis.findings import LIKELY, POSSIBLE, Finding, in_stack, loader_places
 from dltrace.analysis.rules import errors, garbage, shutdown, signals, workers
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
@@ -38,7 +38,10 @@ def explain(trainer: Process) -> Ending | None:
         return Ending(found, False)
     if failure:
         found = errors.explain(trainer, failure)
-        return Ending(found, found.kind == "exception" and _is_from_peer(trainer, failure))
+        if is_from_peer := found.kind == "exception" and _is_from_peer(trainer, failure):
+            found.confidence, found.blames_rank = LIKELY, False
+            found.fix = "Check this call's arguments, the other ranks' output, and the network between them."
+        return Ending(found, is_from_peer)
     if found := signals.explain(trainer):
         sender = signals.sender_of(trainer)
         # NCCL's watchdog and gloo abort a rank whose peer has failed.

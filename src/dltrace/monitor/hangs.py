@@ -66,6 +66,9 @@ class HangWatch:
             self._resume()
             return
         run = self._load()
+        if run.trainers and not any(each.is_alive for each in run.trainers):  # only their launcher is left
+            self._resume()
+            return
         if now >= self._next_proof:
             self._next_proof = now + max(3.0, (now - self._since) / 4)
             if proven_hang(run):

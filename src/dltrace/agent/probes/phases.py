@@ -63,8 +63,32 @@ def install_optimizer(module: Any) -> None:
             timer.optimizer_since = 0.0
             _watch_for_forward()
 
-    module.register_optimizer_step_pre_hook(before_step)
-    module.register_optimizer_step_post_hook(after_step)
+    if hasattr(module, "register_optimizer_step_pre_hook"):
+        module.register_optimizer_step_pre_hook(before_step)
+        module.register_optimizer_step_post_hook(after_step)
+    else:
+        patch(
+            module.Optimizer, "_hook_for_profile", lambda original: _wrap_first_use(original, before_step, after_step)
+        )
+
+
+def _wrap_first_use(original: Function, before: Function, after: Function) -> Function:
+    """torch 1.13 has no optimizer hooks. It wraps each class's `step` when the first instance is made."""
+
+    def wrap_step(step: Function) -> Function:
+        def timed_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            before(optimizer, args, kwargs)
+            result = step(optimizer, *args, **kwargs)
+            after(optimizer, args, kwargs)
+            return result
+
+        return timed_step
+
+    def hook_for_profile(optimizer: Any) -> None:
+        original(optimizer)
+        patch(type(optimizer), "step", wrap_step)
+
+    return hook_for_profile
 
 
 def stop_watching_modules() -> None:

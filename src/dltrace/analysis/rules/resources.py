@@ -132,7 +132,7 @@ def _shm_full(process: Process, capacity: int, batch_bytes: int, time: float, ba
         f"`docker run --shm-size={option}`, or an emptyDir with "
         "`medium: Memory` on Kubernetes. Or lower the batch size, num_workers or prefetch_factor."
     )
-    if needed < capacity and trainer.journal.count(records.STEPS) > in_flight and (needed or kept > 4 * in_flight):
+    if needed < capacity and trainer.journal.count(records.STEPS) > in_flight * (1 if needed else 2):
         summary = f"/dev/shm ({words.size(capacity)}) filled up with batches that the program kept"
         evidence.append(f"The loader itself needs only {words.size(needed)}" if needed else "")
         evidence.append(f"The trainer had received {words.count(trainer.journal.count(records.STEPS), 'batch')}")
