@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from dltrace.analysis import words
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
 
@@ -18,6 +19,11 @@ class Entry(NamedTuple):
     record: records.Collective
     call: events.Call
     position: tuple[int, int]  # the epoch's number within its loader, and the batch
+
+    @property
+    def where(self) -> str:
+        site, batch = self.call.site, self.position[1]
+        return (f" at {site}" if site else "") + (f" after batch {batch}" if batch >= 0 else "")
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -36,6 +42,10 @@ class Side:
     @property
     def first(self) -> Process:
         return self.members[0]
+
+    @property
+    def name(self) -> str:
+        return words.ranks(each.rank for each in self.members)
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -112,6 +122,10 @@ class Split(NamedTuple):
     sides: tuple[Side, Side]
     clash: tuple[Entry | None, Entry | None]  # None for a call that was never made
     origin: tuple[Entry | None, Entry | None]
+
+    @property
+    def time(self) -> float:
+        return max((entry.record.time for entry in self.clash if entry), default=0.0)
 
 
 def splits(all_sides: list[Side]) -> Iterator[Split]:

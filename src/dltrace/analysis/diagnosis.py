@@ -13,12 +13,12 @@ from dltrace.analysis.rules import (
     cuda,
     duplicates,
     garbage,
-    hangs,
     memory_growth,
     ranks,
     shared_files,
     shutdown,
     slowness,
+    stalls,
 )
 from dltrace.analysis.timeline import Run
 
@@ -34,7 +34,7 @@ RULES: list[Callable[[Run], Iterable[Finding]]] = [
     memory_growth.worker_memory_growth,
     slowness.straggler_or_input_bound,
     cuda.caught_out_of_memory,
-    hangs.ended_stalls,
+    stalls.ended_stalls,
 ]
 _SEVERITIES = (ERROR, WARNING, INFO)
 

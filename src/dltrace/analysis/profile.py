@@ -73,7 +73,7 @@ def loader_profiles(trainer: Process, recent: int = _RECENT_STEPS) -> list[Loade
 
 def recent_window(trainers: int) -> int:
     """How many steps of each trainer to read, so that a wide job's report stays quick."""
-    return max(100, min(_RECENT_STEPS, 100_000 // max(trainers, 1)))
+    return max(50, min(_RECENT_STEPS, 40_000 // max(trainers, 1)))
 
 
 def batch_count(trainer: Process, loader: int, steps: list[records.Step]) -> int:
@@ -105,7 +105,8 @@ def _profile(
     workers = workers[-4 * max(loader.workers, 1) :]
     alive = sum(worker.last_seen - worker.started for worker in workers)
     busy = sum(worker.journal.cell(records.BUSY) for worker in workers)
-    fetches = [each for worker in workers for each in worker.journal.tail(records.Fetch, max(len(steps), 16))]
+    each_recent = len(steps) // max(loader.workers, 1) + 4
+    fetches = [each for worker in workers for each in worker.journal.tail(records.Fetch, each_recent)]
     if not loader.workers:  # a trainer's fetches fall within the waits of their loader's steps
         spans = [(epoch.start.time, epoch.end.time if epoch.end else float("inf")) for epoch in epochs[-20:]]
         own = trainer.journal.tail(records.Fetch, max(len(steps), 16))

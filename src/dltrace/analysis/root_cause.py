@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dltrace.analysis import endings, words
 from dltrace.analysis.findings import INFO, POSSIBLE, PROVEN, WARNING, Finding, in_stack
-from dltrace.analysis.rules import errors, garbage, hangs, ranks, shared_files, signals
+from dltrace.analysis.rules import errors, garbage, hangs, ranks, shared_files, signals, stalls
 from dltrace.analysis.timeline import Process, Run
 from dltrace.journal import events, records
 
@@ -46,8 +46,8 @@ def _cause(run: Run, trainers: list[Process], hang: events.Stall | None) -> Find
     if later := [each for each in own if each.kind != "external-signal"]:  # the stall ended, and this came after
         return min(later, key=lambda each: each.time)
     if hang:
-        return hangs.stall(run, trainers, hang)
-    if found := hangs.behind_timeout(run, trainers):
+        return stalls.stall(run, trainers, hang)
+    if found := stalls.behind_timeout(run, trainers):
         return found
     rest = [ending.finding for ending in ends] or [e.finding for each in launchers if (e := endings.explain(each))]
     rest = rest or [e.finding for each in run.processes if each.role == "helper" and (e := endings.explain(each))]

@@ -81,7 +81,11 @@ class Epoch:
 
     @property
     def batches(self) -> int:
-        return self.end.batches if self.end else self.steps[-1].batch + 1 if self.steps else 0
+        if self.end:
+            return self.end.batches
+        last = self.trainer.journal.last(records.Step)
+        last = last if last is None or last.epoch == self.start.id else next(reversed(self.steps), None)
+        return last.batch + 1 if last else 0
 
     @property
     def sites(self) -> list[Frame]:
@@ -182,8 +186,8 @@ class Process:
 
     @property
     def samples(self) -> list[records.ProcessSample]:
-        end = self.ended or float("inf")
-        return [each for each in self.node.samples_by_pid.get(self.pid, ()) if self.started - 1 <= each.time <= end]
+        samples = self.node.samples_by_pid.get(self.pid, ())
+        return [each for each in samples if self.started - 1 <= each.time <= (self.ended or each.time)]
 
     @property
     def stacks(self) -> events.Stacks | None:

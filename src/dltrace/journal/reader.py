@@ -193,7 +193,7 @@ class Journal:
         body, size, offset = format.record_body(kind), format.slot_size(kind), self.clock_offset
         rows = struct.iter_unpack(body.format + "I", data[: len(data) - len(data) % size])
         return {
-            row[0]: kind(row[1] + offset, *row[2:-1])
+            row[0]: tuple.__new__(kind, (row[1] + offset, *row[2:-1]))
             for start, row in zip(range(0, len(data), size), rows, strict=False)
             if row[0] and crc32(data[start : start + body.size]) == row[-1]
         }

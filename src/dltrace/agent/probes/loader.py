@@ -34,9 +34,9 @@ def install_stateful(module: Any) -> None:
 
 
 def _patch_iterators(without_workers: type, with_workers: type) -> None:
-    patch(without_workers, "__init__", _wrap_iterator_init)
-    patch(with_workers, "__init__", _wrap_iterator_init)
-    patch(with_workers, "_reset", _wrap_reset)
+    patch(without_workers, "__init__", _wrap_start)
+    patch(with_workers, "__init__", _wrap_start)
+    patch(with_workers, "_reset", _wrap_start)
     patch(with_workers, "_next_index", _wrap_next_index)
 
 
@@ -79,49 +79,30 @@ def _begin_epoch(iterator: Any, loader: Any) -> Epoch | None:
     return epoch
 
 
-def _starts_epoch(original: Function, iterator: Any, loader: Any, args: Any, kwargs: Any) -> None:
-    outer, cells = starting.epoch, recorder.ensure("trainer").cells
-    starting.epoch = epoch = _begin_epoch(iterator, loader)
-    if epoch is not None:
-        phases.close_step(monotonic())
-        cells[WAIT_EPOCH], cells[WAIT_SINCE] = epoch.id, monotonic()
-    try:
-        original(iterator, loader, *args, **kwargs)
-        if epoch is not None and hasattr(iterator, "_dataset_fetcher"):
-            fetch.keep_requests(iterator._dataset_fetcher, epoch.requested)
-    except BaseException as error:
+def _wrap_start(original: Function) -> Function:
+    """For an iterator's `__init__`, and for the `_reset` that begins each later epoch of persistent workers."""
+
+    def start_epoch(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        outer, cells = starting.epoch, recorder.ensure("trainer").cells
+        is_within_init = outer is not None and outer is getattr(iterator, "_dltrace", None)
+        epoch = None if is_within_init else _begin_epoch(iterator, loader)
         if epoch is not None:
-            _record_error("start", error, epoch, iterator)
-        hide_frame(error)
-        raise
-    finally:
-        starting.epoch = outer
-        cells[WAIT_SINCE], cells[PROGRESS_SINCE] = 0, monotonic()
-
-
-def _wrap_iterator_init(original: Function) -> Function:
-    def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            phases.close_step(monotonic())
+            starting.epoch, cells[WAIT_EPOCH], cells[WAIT_SINCE] = epoch, epoch.id, monotonic()
         try:
-            _starts_epoch(original, iterator, loader, args, kwargs)
+            original(iterator, loader, *args, **kwargs)
+            if epoch is not None and hasattr(iterator, "_dataset_fetcher"):
+                fetch.keep_requests(iterator._dataset_fetcher, epoch.requested)
         except BaseException as error:
+            if epoch is not None:
+                _record_error("start", error, epoch, iterator)
             hide_frame(error)
             raise
+        finally:
+            if epoch is not None:
+                starting.epoch, cells[WAIT_SINCE], cells[PROGRESS_SINCE] = outer, 0, monotonic()
 
-    return __init__
-
-
-def _wrap_reset(original: Function) -> Function:
-    def _reset(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            if starting.epoch is not None and starting.epoch is getattr(iterator, "_dltrace", None):
-                original(iterator, loader, *args, **kwargs)  # part of `__init__`
-            else:
-                _starts_epoch(original, iterator, loader, args, kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-
-    return _reset
+    return start_epoch
 
 
 def _wrap_next_index(original: Function) -> Function:
