@@ -9,15 +9,15 @@ from torch.utils.data import DataLoader, Dataset
 class Records(Dataset):
     def __init__(self):
         self.table = torch.rand(400, 16)
-        self.addresses = [row.data_ptr() for row in self.table]
-        self.addresses[137] = 0  # as a damaged index file would have it
+        self.offsets = [64 * row for row in range(400)]
+        self.offsets[137] = 1 << 60  # as a damaged index file would have it
 
     def __len__(self):
-        return len(self.addresses)
+        return len(self.offsets)
 
     def __getitem__(self, index):
         row = torch.empty(16)
-        ctypes.memmove(row.data_ptr(), self.addresses[index], 64)
+        ctypes.memmove(row.data_ptr(), self.table.data_ptr() + self.offsets[index], 64)
         return row
 
 

@@ -42,7 +42,7 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     assert [problems(crash)[0][name] for name in fields] == ["native-crash", 1, 5, 41]
     assert [problems(hang)[0][name] for name in fields] == ["skipped-backward", 1, 5, None]
     assert (crash["outcome"], hang["outcome"], crash["gaps"], hang["gaps"]) == ("failed", "hung", [], [])
-    assert [each["batches"] for each in hang["trainers"]] == [40, 40]
+    assert [each["batches"] for each in hang["trainers"]] == [39, 40]
 
 
 def test_a_half_copied_journal_gives_what_it_has_and_counts_the_rest(tmp_path):

@@ -37,6 +37,12 @@ SPAWN, FORK = "multiprocessing_context='spawn'", "multiprocessing_context='fork'
         (["init"], "worker-startup", "init fails", {"mentions": ["no database"]}),
         (["lambda", SPAWN], "worker-startup", "defines a lambda", {"mentions": ["Rows.transform"]}),
         (["no_guard", SPAWN], "worker-startup", "iterates", {"mentions": ["__main__"]}),
+        (
+            ["no_guard", "multiprocessing_context='forkserver'"],
+            "worker-startup",
+            "iterates",
+            {"mentions": ["__main__"]},
+        ),
         (["kept_batches"], "fd-exhaustion", "iterates", {"mentions": ["128", "clone"]}),
         (["own_error"], "exception", "own error", {"batch": 3}),
         (["silent_exit"], "exception", "iterates", {"mentions": ["SystemExit with status 5"]}),

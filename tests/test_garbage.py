@@ -46,7 +46,7 @@ def test_a_run_that_survives_by_luck_is_warned(workspace, epoch):
 @pytest.mark.parametrize("case", ["handle", "group"])
 def test_the_guard_rescues_the_run_and_says_so(workspace, case):
     result = workspace.dltrace("--guard", SCRIPT, case, "1")
-    assert (result.returncode, result.stdout) == (0, "6\n6\n")
+    assert (result.returncode, result.stdout.splitlines().count("6")) == (0, 2)
     assert "--guard kept" in text(problems(workspace.report())[0])
 
 

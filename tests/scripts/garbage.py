@@ -73,7 +73,7 @@ def make():
         dist.destroy_process_group(group)
         return Owner(group)
     if CASE == "iterator":
-        return Owner(iter(DataLoader(range(4), num_workers=1)))
+        return Owner(iter(DataLoader(range(4), num_workers=1, multiprocessing_context="fork")))
     if CASE == "exception":
         return check(Handle())
     return Owner({"handle": Handle, "meddler": Meddler, "harmless": lambda: [torch.ones(3), threading.Lock()]}[CASE]())

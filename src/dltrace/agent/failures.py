@@ -93,11 +93,15 @@ def _resources() -> events.Resources:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     targets = _descriptor_targets(limit)
     kinds = collections.Counter(os.path.dirname(target) or target.partition(":")[0] for target in targets)
+    commonest = next((name for name, _ in kinds.most_common(1)), "")
+    # One file that was opened again and again says more than its folder.
+    repeats = collections.Counter(targets).most_common(1)
+    commonest = next((path for path, count in repeats if count > len(targets) / 2), commonest)
     return events.Resources(
         len(targets),
         max(limit, 0),
         kinds["/dev/shm"],
-        kinds.most_common(1)[0][0] if kinds else "",
+        commonest,
         *procfs.shared_memory(),
         max(resource.getrlimit(resource.RLIMIT_AS)[0], 0),
         _shrunk_files(),

@@ -26,11 +26,12 @@ def traceback_frames(trace: TracebackType | None) -> list[tuple[FrameType, int]]
 
 
 def describe(frames: list[tuple[FrameType, int]]) -> list[Frame]:
-    """A deep stack keeps its innermost frames and the user's. A forked worker's ends at its own loop."""
+    """A deep stack keeps its innermost frames and the telling ones. A forked worker's ends at its own loop."""
     stack: list[Frame] = []
     for frame, line in frames:
         code = frame.f_code
-        if not is_ours(code.co_filename) and (len(stack) < _DEPTH // 2 or is_users(code.co_filename)):
+        is_telling = is_users(code.co_filename) or "/multiprocessing/" in code.co_filename
+        if not is_ours(code.co_filename) and (len(stack) < _DEPTH // 2 or is_telling):
             stack.append(Frame(code.co_filename, line or 0, code.co_name))
         if code.co_name == "_worker_loop" or len(stack) == _DEPTH:
             break

@@ -139,8 +139,9 @@ def _link_workers(tops: list[Process], workers: list[Process]) -> list[Process]:
 
 
 def _failed_while_spawning(process: Process) -> bool:
+    """In a spawned process or the fork server, before its target ran."""
     functions = {frame.function for failure in process.failures for frame in failure.stack}
-    return "spawn_main" in functions and "_bootstrap" not in functions
+    return bool(functions & {"spawn_main", "import_main_path"}) and "_bootstrap" not in functions
 
 
 def _integer(environment: dict[str, str], *names: str) -> int | None:

@@ -229,7 +229,8 @@ class Process:
     def epoch(self) -> Epoch | None:
         """A worker's first epoch, or the one that a trainer last asked for a batch."""
         if self.role == "worker":
-            return self.parent.epochs.get(self.spawn.epoch) if self.parent and self.spawn else None
+            trainer = self.parent
+            return None if trainer is None else trainer.epochs.get(self.spawn.epoch) if self.spawn else trainer.epoch
         return self.epochs.get(self.journal.count(records.WAIT_EPOCH))
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -33,15 +34,17 @@ def status_of(code: object) -> int:
 def _record_uncaught(error: BaseException) -> None:
     global _recorded_error
     if id(error) != _recorded_error:
-        _recorded_error = id(error)
         recorder.ensure("trainer")
         failures.record("uncaught", error, **epochs.batch_in_hand())
+        _recorded_error = id(error)
 
 
 def _wrap_excepthook(original: Function) -> Function:
     def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            _record_uncaught(error)
+            # torch's SIGCHLD handler may raise again for the same dead worker. Python's own hook would not run it.
+            with contextlib.suppress(RuntimeError):
+                _record_uncaught(error)
         else:  # multiprocessing calls it when the thread that hands out shared tensors fails
             shielded(failures.record)("thread", error)
         original(kind, error, trace)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+
 from dltrace.analysis import words
 from dltrace.analysis.activity import activity, stack_of
 from dltrace.analysis.findings import LIKELY, Finding, at, in_stack, loader_places
@@ -10,6 +13,7 @@ from dltrace.analysis.timeline import Process
 from dltrace.frames import Frame, is_users, users_frame
 from dltrace.journal import events, records
 
+_NATIVE_POOLS = re.compile(r"^lib(gomp|iomp|omp|tbb|openblas)")
 _WAITING_FILES = ("/threading.py", "/queue.py", "/concurrent/futures/", "/multiprocessing/", "/asyncio/", "/logging/")
 
 
@@ -151,6 +155,11 @@ def _stuck(worker: Process, time: float) -> Finding:
         places += at(
             "a thread was here at the fork", next(filter(None, (users_frame(t.stack) for t in fork.threads)), None)
         )
+    elif fork and (pool := next((each for each in stack if _NATIVE_POOLS.search(os.path.basename(each.file))), None)):
+        evidence.append(
+            f"It waits for the thread pool of {os.path.basename(pool.file)}, whose threads exist only in the trainer"
+        )
+        fix = "Keep that library to one thread in workers, or use multiprocessing_context='spawn'."
     return Finding(
         "worker-stuck",
         f"{worker.name} has been {doing.text} for {words.duration(max(0, time - (doing.since or time)))}",

@@ -64,7 +64,7 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
     elif held:
         evidence.insert(
             0,
-            f"{held.descriptors} were open, most of them in {held.commonest_descriptor}; "
+            f"{held.descriptors} were open, most of them for {held.commonest_descriptor}; "
             f"the limit is {held.descriptor_limit}",
         )
     return Finding(

@@ -30,7 +30,7 @@ def terminated_by(trainer: Process) -> Finding | None:
             waited = any(frame.function == "_shutdown_workers" for frame in sent.stack)
             was_ready = bool(worker.journal.events(events.WorkerReady))
             # At exit, a worker that has torch's handler takes the signal quietly and at once.
-            if waited or worker.status == -signal.SIGTERM or (worker.status is None and not (was_ready or worker.fork)):
+            if waited or not (was_ready or worker.fork or worker.status == 0):
                 victims.append((worker, sent, waited, was_ready))
     if not victims:
         return None
