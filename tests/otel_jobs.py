@@ -80,7 +80,7 @@ def _crashed_run(base):
 def copy_of_crash(tmp_path_factory, workspace):
     """Puts the run into `workspace`, with no memory of what was sent."""
     crash = crashed_run(tmp_path_factory)
-    shutil.copytree(crash.runs, workspace.runs, ignore=shutil.ignore_patterns("*.wake", "sent-*"))
+    shutil.copytree(crash.runs, workspace.runs, ignore=shutil.ignore_patterns("sent-*"))
     return crash
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import shutil
-import subprocess
 import sys
 
 from dltrace.cli.arguments import add_tracing_options, tracing_settings
@@ -30,6 +29,8 @@ def main(arguments: argparse.Namespace) -> int:
 def trace(command: list[str], settings: Settings) -> int:
     if sys.platform != "linux":
         print("dltrace: tracing needs Linux, so this program runs untraced", file=sys.stderr)
+        import subprocess
+
         return subprocess.call(command)
     from dltrace.cli.supervisor import supervise
 
