@@ -97,17 +97,22 @@ def _other_processes(process: Process, time: float) -> list[str]:
 
 def _growth(process: Process, refusal: events.CudaOutOfMemory) -> tuple[int, int]:
     """Bytes and steps over which memory at the start of a step rose steadily, or zeros."""
-    samples = process.journal.records(records.CudaMemory)
-    samples = [
-        each for each in samples if each.device == refusal.device and not each.at_fork and each.time < refusal.time
-    ][2:]
-    if len(samples) < 4:
+    journal = process.journal
+    own = (each for each in journal.records(records.CudaMemory) if each.device == refusal.device and not each.at_fork)
+    samples = [each for each in own if each.time < refusal.time][1:]  # the first step makes the optimizer's state
+    if len(samples) < 3:
         return 0, 0
-    levels = [samples[position * (len(samples) - 1) // 3].allocated for position in range(4)]
-    is_steady = levels[0] < levels[1] < levels[2] < levels[3]
-    totals = [each for each in process.journal.events(events.Totals) if each.cuda_allocated][1:2]
-    start, steps = min([(levels[0], samples[0].steps), *((each.cuda_allocated, each.batches) for each in totals)])
-    return (levels[3] - start, samples[-1].steps - steps) if is_steady else (0, 0)
+    first, last = samples[0], samples[-1]
+    parts = min(3, len(samples) - 1)
+    levels = [samples[part * (len(samples) - 1) // parts].allocated for part in range(parts + 1)]
+    if levels != sorted(set(levels)):
+        return 0, 0
+    # The ring may have lost the beginning of a slow leak, and a quick one goes on after the last sample.
+    totals = [(each.cuda_allocated, each.batches) for each in journal.events(events.Totals) if each.cuda_allocated]
+    level, step = min([(first.allocated, first.steps), *totals[1:2]])
+    unseen = sum(last.time < each.time < refusal.time for each in journal.records(records.Step))
+    rate = (last.allocated - levels[-2]) * parts // max(last.steps - first.steps, 1)
+    return min(last.allocated + rate * unseen, refusal.allocated) - level, last.steps + unseen - step
 
 
 def _out_of_memory(process: Process, refusal: events.CudaOutOfMemory) -> Finding:
