@@ -91,6 +91,7 @@ def test_an_error_from_a_signal_handler_is_not_swallowed_by_a_probe(workspace):
             raise RuntimeError
 
         signal.signal(signal.SIGALRM, interrupt)
+        list(DataLoader([1]))  # torch's first batch imports modules, and swallows their errors
         for _ in range(300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 0.0005)
