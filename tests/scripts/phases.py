@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-UNIT = 0.01
+UNIT = 0.02
 
 
 class Rows:

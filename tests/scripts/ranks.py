@@ -54,7 +54,7 @@ def after_step(rank, step, loss):
 
 
 def train(rank):
-    group = dist.new_group(timeout=timedelta(seconds=7)) if CASE.endswith("times_out") else None
+    group = dist.new_group(timeout=timedelta(seconds=12)) if CASE.endswith("times_out") else None
     model = (
         Net() if CASE == "skips_collective" else torch.nn.parallel.DistributedDataParallel(Net(), process_group=group)
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from typing import NamedTuple
 
 from dltrace.analysis import words
@@ -11,6 +10,7 @@ from dltrace.analysis.findings import LIKELY, POSSIBLE, Finding, in_stack, loade
 from dltrace.analysis.rules import errors, garbage, shutdown, signals, workers
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
+from dltrace.journal.signals import Signal
 
 _CONNECTION_ERRORS = {"EOFError", "ConnectionError", "FileNotFoundError"}
 
@@ -45,7 +45,7 @@ def explain(trainer: Process) -> Ending | None:
     if found := signals.explain(trainer):
         sender = signals.sender_of(trainer)
         # NCCL's watchdog and gloo abort a rank whose peer has failed.
-        gave_up = status == -signal.SIGABRT and trainer.rank is not None and _is_in_collective(trainer)
+        gave_up = status == -Signal.SIGABRT and trainer.rank is not None and _is_in_collective(trainer)
         return Ending(found, gave_up or bool(sender and sender.is_cleanup))
     return Ending(_exit(trainer), False)
 

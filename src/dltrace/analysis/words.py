@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-import signal
 from collections.abc import Iterable
 
 from dltrace.frames import Frame
 from dltrace.journal import events
+from dltrace.journal.signals import Signal
 
 
 def sentence(text: str) -> str:
@@ -59,7 +59,7 @@ def ranks(numbers: Iterable[int | None]) -> str:
 
 
 def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    return Signal(number).name if number in set(Signal) else f"signal {number}"
 
 
 def ending(status: int | None) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterator
 
 from dltrace.analysis import words
@@ -10,6 +9,7 @@ from dltrace.analysis.activity import activity, stack_of
 from dltrace.analysis.findings import WARNING, Finding, in_stack, loader_places
 from dltrace.analysis.timeline import Process, Run
 from dltrace.journal import events
+from dltrace.journal.signals import Signal
 
 
 def terminated_workers(run: Run) -> Iterator[Finding]:
@@ -26,7 +26,7 @@ def terminated_by(trainer: Process) -> Finding | None:
     by_pid = {worker.pid: worker for worker in trainer.workers}
     victims = []
     for sent in trainer.journal.events(events.SignalSent):
-        if sent.signal == signal.SIGTERM and (worker := by_pid.get(sent.pid)) and worker.started <= sent.time:
+        if sent.signal == Signal.SIGTERM and (worker := by_pid.get(sent.pid)) and worker.started <= sent.time:
             waited = any(frame.function == "_shutdown_workers" for frame in sent.stack)
             was_ready = bool(worker.journal.events(events.WorkerReady))
             # At exit, a worker that has torch's handler takes the signal quietly and at once.

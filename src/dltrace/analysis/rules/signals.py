@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from typing import NamedTuple
 
 from dltrace.analysis import words
@@ -12,29 +11,30 @@ from dltrace.analysis.rules import resources
 from dltrace.analysis.timeline import Process, Run
 from dltrace.frames import is_users
 from dltrace.journal import events, records
+from dltrace.journal.signals import Signal
 
 _CRASHES = {
-    "Segmentation fault": signal.SIGSEGV,
-    "Bus error": signal.SIGBUS,
-    "Aborted": signal.SIGABRT,
-    "Illegal instruction": signal.SIGILL,
-    "Floating": signal.SIGFPE,
+    "Segmentation fault": Signal.SIGSEGV,
+    "Bus error": Signal.SIGBUS,
+    "Aborted": Signal.SIGABRT,
+    "Illegal instruction": Signal.SIGILL,
+    "Floating": Signal.SIGFPE,
 }
 _MEANINGS = {
-    signal.SIGSEGV: "Native code touched memory that is not its own.",
-    signal.SIGBUS: "A page of a mapped file could not be read: the file shrank, or its storage failed.",
-    signal.SIGABRT: "Native code gave up; what it printed just before says why.",
-    signal.SIGILL: "A library uses instructions that this processor lacks, or is corrupt.",
-    signal.SIGFPE: "Native code divided an integer by zero.",
-    signal.SIGTRAP: "Native code hit a trap or a breakpoint.",
+    Signal.SIGSEGV: "Native code touched memory that is not its own.",
+    Signal.SIGBUS: "A page of a mapped file could not be read: the file shrank, or its storage failed.",
+    Signal.SIGABRT: "Native code gave up; what it printed just before says why.",
+    Signal.SIGILL: "A library uses instructions that this processor lacks, or is corrupt.",
+    Signal.SIGFPE: "Native code divided an integer by zero.",
+    Signal.SIGTRAP: "Native code hit a trap or a breakpoint.",
 }
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_ENDING_SIGNALS = (Signal.SIGTERM, Signal.SIGINT, Signal.SIGHUP, Signal.SIGQUIT)
 _SIGNAL_FIXES: dict[int, str] = {
-    signal.SIGKILL: "Find who sent it: a person, a scheduler or a watchdog such as earlyoom. Their logs will say why.",
-    signal.SIGTERM: "Check the scheduler's log for a time limit or a preemption, and save a checkpoint on SIGTERM.",
-    signal.SIGINT: "Nothing to fix if that was you.",
-    signal.SIGHUP: "Its terminal closed. Start long runs under tmux, nohup or a scheduler.",
-    signal.SIGXCPU: "Raise the CPU time limit (`ulimit -t`).",
+    Signal.SIGKILL: "Find who sent it: a person, a scheduler or a watchdog such as earlyoom. Their logs will say why.",
+    Signal.SIGTERM: "Check the scheduler's log for a time limit or a preemption, and save a checkpoint on SIGTERM.",
+    Signal.SIGINT: "Nothing to fix if that was you.",
+    Signal.SIGHUP: "Its terminal closed. Start long runs under tmux, nohup or a scheduler.",
+    Signal.SIGXCPU: "Raise the CPU time limit (`ulimit -t`).",
 }
 
 
@@ -68,7 +68,7 @@ def is_job_wide(worker: Process, trainer: Process) -> bool:
 def fatal_signal(process: Process) -> int | None:
     if process.fatal and process.status != 0:
         named = (number for name, number in _CRASHES.items() if process.fatal.reason.startswith(name))
-        return next(named, -(process.status or -signal.SIGABRT))
+        return next(named, -(process.status or -Signal.SIGABRT))
     return -process.status if process.status and process.status < 0 else None
 
 
@@ -76,19 +76,19 @@ def explain(process: Process) -> Finding | None:
     number = fatal_signal(process)
     if number is None:
         return None
-    if number == signal.SIGBUS and (full := resources.shm_bus_error(process)):
+    if number == Signal.SIGBUS and (full := resources.shm_bus_error(process)):
         return full
     if number in _MEANINGS:
         return _native_crash(process, number)
     sender = sender_of(process)
-    if number == signal.SIGKILL and not sender and (killed := _kernel_kill(process)):
+    if number == Signal.SIGKILL and not sender and (killed := _kernel_kill(process)):
         return killed
     return _external_signal(process, number, sender)
 
 
 def _native_crash(process: Process, number: int) -> Finding:
     stack, sample, loader = process.fatal.stack if process.fatal else [], process.sample_in_flight, process.loader
-    evidence = [_MEANINGS[signal.Signals(number)]]
+    evidence = [_MEANINGS[Signal(number)]]
     if stack and not is_users(stack[0].file):
         evidence.append(f"The innermost Python call was {words.library_call(stack[0])}")
     fix = "Check the arguments of the native call at this line, and the version of its library."
@@ -97,7 +97,7 @@ def _native_crash(process: Process, number: int) -> Finding:
             f"Load dataset[{sample}] alone to reproduce it, then repair or skip that sample, "
             "or check what this line passes on."
         )
-    if number == signal.SIGBUS:
+    if number == Signal.SIGBUS:
         shrunk, mapped = _mapped_files(process)
         evidence += shrunk or ([f"It had mapped {words.listed(mapped)}"] if mapped else [])
         if shrunk or mapped:
@@ -174,7 +174,7 @@ def _external_signal(process: Process, number: int, sender: Sender | None) -> Fi
     if sender:
         evidence.append(f"{'It' if sender.process is process else sender.process.name} sent the signal itself")
         fix = fix if sender.is_cleanup else "The program sends this signal: check the line that does."
-    elif number == signal.SIGKILL:
+    elif number == Signal.SIGKILL:
         window = _kills_around(process)[0]
         is_counted = bool(window) and max(window[-1].cgroup_kills, window[-1].machine_kills) >= 0
         evidence.append(
@@ -201,7 +201,7 @@ def interrupted(process: Process, failure: events.Failure) -> Finding | None:
     summary = f"{process.name} was interrupted by SIGINT (Ctrl-C)"
     places = in_stack("interrupted here", failure.stack)
     return Finding(
-        "external-signal", summary, _fix_for(signal.SIGINT), process, failure.time, places=places, batch=failure.batch
+        "external-signal", summary, _fix_for(Signal.SIGINT), process, failure.time, places=places, batch=failure.batch
     )
 
 
@@ -237,7 +237,7 @@ def job_signal(run: Run, launchers: list[Process], since: float) -> list[Finding
     finding = Finding(
         "external-signal",
         f"the job got {words.signal_name(first.signal)} "
-        + ("(Ctrl-C)" if first[1:3] == (signal.SIGINT, 0) else source),
+        + ("(Ctrl-C)" if first[1:3] == (Signal.SIGINT, 0) else source),
         _fix_for(first.signal),
         trainer,
         first.time - 0.5,  # its processes may have got theirs a moment before
