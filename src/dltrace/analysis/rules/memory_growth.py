@@ -12,6 +12,7 @@ from dltrace.analysis.timeline import Process, Run
 from dltrace.journal import records
 
 _MIB = 1 << 20
+_FETCHES_KEPT = 1024
 _EACH, _IN_ALL = 24 * _MIB, 80 * _MIB
 
 
@@ -27,9 +28,11 @@ def _growth(worker: Process) -> _Growth | None:
     samples = worker.samples
     if len(samples) < 4 or samples[-1].private - samples[0].private < _EACH:
         return None
-    # Its first batch loads libraries and fills buffers.
-    first = worker.journal.records(records.Fetch)[:1] if worker.journal.written(records.Fetch) <= 1024 else []
-    samples = [each for each in samples if not first or each.time >= first[0].time + first[0].seconds]
+    # Loading and sending its first batches imports libraries and fills buffers. One more is asked for only after that.
+    if worker.journal.written(records.Fetch) <= _FETCHES_KEPT:
+        prefetched = (worker.loader.settings.get("prefetch_factor") if worker.loader else None) or 2
+        warm = worker.journal.records(records.Fetch)[prefetched : prefetched + 1]
+        samples = [each for each in samples if warm and each.time >= warm[0].time]
     if len(samples) < 4:
         return None
     # Batches in flight come and go, so only memory that stays counts.
