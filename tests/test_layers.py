@@ -9,7 +9,7 @@ import pytest
 import dltrace
 
 PACKAGE = Path(dltrace.__file__).parent
-BASE = {"frames", "privacy", "procfs", "settings", "runs", "launch", "journal"}
+BASE = {"frames", "messages", "privacy", "procfs", "settings", "runs", "launch", "journal"}
 MAY_IMPORT = {
     "journal": BASE,
     "agent": BASE | {"agent"},

@@ -17,7 +17,7 @@ from dltrace.journal.reader import Journal, journal_paths
 from dltrace.journal.writer import Writer
 from dltrace.monitor import profiling
 from dltrace.monitor.roster import Member
-from dltrace.monitor.stacks import py_spy
+from dltrace.monitor.spy import py_spy
 
 # It trains until the test has seen what it wants.
 SCRIPT = """

@@ -8,7 +8,11 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib(?:64)?/python3[\d.t]*/|^<frozen|^<string>$|\.so[\d.]*$|^$")
+_LIBRARY_ROOTS = r"/(?:site|dist)-packages/|/lib(?:64)?/python3[\d.t]*/"
+_LIBRARY = re.compile(rf"{_LIBRARY_ROOTS}|^<frozen|^<string>$|^$")
+_NATIVE = re.compile(
+    r"\.(?:so[\d.]*|c|cc|cpp|cu|h|hpp|rs|S)$"
+)  # py-spy names the source where it has debug information
 _OURS = re.compile(r"/dltrace/(?:agent|journal|boot)/")
 _FRAMEWORK = re.compile(r"-packages/(?:torch|torchdata|torchmetrics|(?:pytorch_)?lightning\w*|accelerate|tqdm)/")
 
@@ -29,7 +33,12 @@ def is_ours(file: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    return not (_LIBRARY.search(file) or is_ours(file))
+    return not (_LIBRARY.search(file) or _NATIVE.search(file) or is_ours(file))
+
+
+def within_library(file: str) -> str:
+    """A library's file from its package's root. Any other path stays as it is."""
+    return re.sub(rf"^.*(?:{_LIBRARY_ROOTS})", "", file)
 
 
 def users_frames(stack: Iterable[Frame]) -> list[Frame]:

@@ -130,6 +130,12 @@ def _journal_folder(folder: str) -> str:
     return tempfile.mkdtemp(prefix="dltrace-", dir=None if local else "/tmp")
 
 
+def _trace_id(run_id: str) -> str:
+    """Only several nodes must derive it. Jobs on one node often reuse an address, and would all get the same."""
+    is_only_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE", "")
+    return os.urandom(16).hex() if is_only_node and run_id.startswith("job-") else _digest(run_id)[:32]
+
+
 def open_node(settings: Settings, command: Sequence[str]) -> NodeInfo:
     """Make this node's folder of a new run, or join the one that another process of the job made."""
     node, owner, key = _node_name(command), _owner(), _job_key(command)
@@ -145,7 +151,7 @@ def open_node(settings: Settings, command: Sequence[str]) -> NodeInfo:
         parent = re.fullmatch(r"\w\w-([0-9a-f]{32})-([0-9a-f]{16})-\w\w", os.environ.get("TRACEPARENT", "").strip())
         info = NodeInfo(
             run_id=run_id,
-            trace_id=parent[1] if parent else _digest(run_id)[:32],
+            trace_id=parent[1] if parent else _trace_id(run_id),
             parent_span_id=parent[2] if parent else "",
             host=os.uname().nodename,
             machine=procfs.machine_id(),

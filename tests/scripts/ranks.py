@@ -1,6 +1,7 @@
 """Two or more ranks that part in the way that the argument names."""
 
 import ctypes
+import multiprocessing
 import os
 import sys
 import time
@@ -26,7 +27,8 @@ class Rows(Dataset):
         if index == 41 and CASE == "worker_dies" and is_first_attempt:
             ctypes.string_at(8)  # crashes
         if index == 41 and CASE in ("worker_sticks", "worker_times_out"):
-            time.sleep(600)  # sticks
+            # Not beyond its rank's end: an old torchrun leaves workers behind, which keep the job's output open.
+            multiprocessing.parent_process().join()  # sticks
         return torch.full((4,), float(index))
 
 

@@ -59,7 +59,9 @@ def arm(settings: Settings | None = None) -> None:
         return
     _armed = True
     if sys.platform != "linux":
-        print("dltrace: tracing needs Linux, so this program runs untraced", file=sys.stderr)
+        from dltrace.messages import NEEDS_LINUX, say
+
+        say(NEEDS_LINUX)
         return
 
     def start(torch: ModuleType) -> None:

@@ -21,7 +21,7 @@ from dltrace.agent.probes import (
     processes,
     worker,
 )
-from dltrace.privacy import printable
+from dltrace.messages import TRACING_IS_OFF, say
 from dltrace.settings import JOURNALS_VARIABLE, Settings
 
 # A probe's name, the module that it waits for, and what installs it. A new probe is one more line.
@@ -55,7 +55,7 @@ def start_tracing(settings: Settings | None) -> None:
             recorder.open_journal("trainer")
     except (OSError, ValueError) as error:
         os.environ[JOURNALS_VARIABLE] = ""  # children stay quiet
-        print(printable(f"dltrace: tracing is off, and the program runs as usual: {error}"), file=sys.stderr)
+        say(f"{TRACING_IS_OFF}: {error}")
     if os.environ[JOURNALS_VARIABLE]:
         patching.undo_at_teardown()
         for name, module, installer in PROBES:

@@ -105,12 +105,8 @@ def sides(trainers: list[Process], budget: int = _RECORD_BUDGET) -> list[Side]:
         if trainer.rank is not None and trainer.journal.events(events.Distributed):
             journal = trainer.journal
             groups = tuple(_group_keys(trainer).values())
-            alike[
-                journal.cell(records.COLLECTIVE_DIGEST),
-                journal.written(records.Collective),
-                groups,
-                trainer.status == 0,
-            ].append(trainer)
+            calls = journal.cell(records.COLLECTIVE_DIGEST), journal.written(records.Collective)
+            alike[calls, groups, trainer.status == 0].append(trainer)
     window = max(200, budget // max(len(alike), 1))
     return sorted((Side(members, window) for members in alike.values()), key=lambda side: -len(side.members))
 
@@ -126,6 +122,12 @@ class Split(NamedTuple):
     @property
     def time(self) -> float:
         return max((entry.record.time for entry in self.clash if entry), default=0.0)
+
+    @property
+    def first_calls(self) -> list[tuple[Side, Entry, Side]]:
+        """Each side with its call at the origin, and the other side. The earlier call comes first."""
+        present = [(self.sides[n], entry, self.sides[1 - n]) for n, entry in enumerate(self.origin) if entry]
+        return sorted(present, key=lambda each: each[1].position)
 
 
 def splits(all_sides: list[Side]) -> Iterator[Split]:

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dltrace.analysis.diagnosis import Diagnosis
-from dltrace.analysis.profile import PHASES, LoaderProfile
+from dltrace.analysis.profile import PHASE_NAMES, PHASES, LoaderProfile
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
 
 FEWEST_STEPS = 5  # for a loader's speed to count
 SECONDS, BYTES, RATE, COUNT = "seconds", "bytes", "rate", "count"
 _MEMORY_OF_RANKS = 16
-_PHASE_NAMES = {"wait": "data wait", "collective": "collective wait"}
 
 _Loader = list[LoaderProfile]  # one loader, on each rank
 
@@ -113,7 +112,7 @@ def _loader_figures(loader: _Loader) -> dict[tuple[str, str], float | None]:
         ("step, mean", SECONDS): _median(each.step.mean for each in stepped),
     }
     for phase in PHASES:
-        figures[f"  {_PHASE_NAMES.get(phase, phase)}", SECONDS] = _median(each.phases[phase].mean for each in stepped)
+        figures[f"  {PHASE_NAMES.get(phase, phase)}", SECONDS] = _median(each.phases[phase].mean for each in stepped)
     figures["loading a batch", SECONDS] = _median(each.load_seconds for each in loader)
     figures["worker start-up", SECONDS] = _median(_median(each.startups) for each in loader)
     figures["batches", COUNT] = sum(each.batches for each in loader)
@@ -121,13 +120,12 @@ def _loader_figures(loader: _Loader) -> dict[tuple[str, str], float | None]:
 
 
 def _options(loader: _Loader) -> dict[str, object]:
-    made = loader[0].loader
-    return {"batch_size": made.batch_size, "num_workers": made.workers, "length": made.length, **made.settings}
+    return loader[0].loader.options
 
 
 def _run_figures(diagnosis: Diagnosis) -> dict[tuple[str, str], float | None]:
     run = diagnosis.run
-    trainers = run.attempts[-1][:_MEMORY_OF_RANKS] if run.attempts else []
+    trainers = run.last_attempt[:_MEMORY_OF_RANKS]
     first_epochs = [each.epochs[1].start.time - run.started for each in run.trainers if 1 in each.epochs]
     resident = [sample.rss for trainer in trainers for sample in trainer.samples]
     private = [sample.private for trainer in trainers for worker in trainer.workers for sample in worker.samples]
@@ -142,28 +140,21 @@ def _run_figures(diagnosis: Diagnosis) -> dict[tuple[str, str], float | None]:
 
 
 def _versions(diagnosis: Diagnosis) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for trainer in diagnosis.run.trainers[:1]:
-        for started in trainer.journal.events(events.Started):
-            found |= started.versions
-        for ended in trainer.journal.events(events.Ended):
-            found |= ended.versions
-    return found
+    return {name: version for trainer in diagnosis.run.trainers[:1] for name, version in trainer.versions.items()}
 
 
 def _settings(diagnosis: Diagnosis) -> dict[str, object]:
     """Of the job as a whole. Variables that differ at every launch are left out."""
     run = diagnosis.run
-    found: dict[str, object] = {"nodes": len(run.nodes), "ranks": len(run.attempts[-1]) if run.attempts else 0}
+    found: dict[str, object] = {"nodes": len(run.nodes), "ranks": len(run.last_attempt)}
     found |= {f"--{name}": run.info.settings.get(name) for name in ("guard", "profile")}
     for trainer in run.trainers[:1]:
         if device := trainer.journal.last(events.CudaDevice):
             found["GPU"] = device.name
         if joined := trainer.journal.last(events.Distributed):
             found["backend"] = joined.backend
-        for started in trainer.journal.events(events.Started):
-            tuning = ("CUDA_", "PYTORCH_", "NCCL_", "OMP_", "MKL_")
-            found |= {name: value for name, value in started.environment.items() if name.startswith(tuning)}
+        tuning = ("CUDA_", "PYTORCH_", "NCCL_", "OMP_", "MKL_")
+        found |= {name: value for name, value in trainer.environment.items() if name.startswith(tuning)}
     return found
 
 

@@ -10,17 +10,18 @@ from dltrace.analysis import gaps, moments, root_cause
 from dltrace.analysis.findings import ERROR, INFO, WARNING, Finding
 from dltrace.analysis.profile import LoaderProfile, loader_profiles, recent_window
 from dltrace.analysis.rules import (
-    cuda,
-    duplicates,
+    cuda_memory,
+    duplicate_data,
+    duplicate_rng,
     garbage,
     memory_growth,
     ranks,
     shared_files,
     shutdown,
-    slowness,
     stalls,
+    straggler,
 )
-from dltrace.analysis.timeline import Run
+from dltrace.analysis.run import Run
 
 # Rules for what did not end the run, the gravest first. `root_cause` has those for what did.
 RULES: list[Callable[[Run], Iterable[Finding]]] = [
@@ -28,12 +29,12 @@ RULES: list[Callable[[Run], Iterable[Finding]]] = [
     garbage.hazards,
     ranks.silent_mismatch,
     shared_files.shared_file_offset,
-    duplicates.duplicate_data,
-    duplicates.duplicate_rng,
+    duplicate_data.duplicate_data,
+    duplicate_rng.duplicate_rng,
     shutdown.terminated_workers,
     memory_growth.worker_memory_growth,
-    slowness.straggler_or_input_bound,
-    cuda.caught_out_of_memory,
+    straggler.straggler_or_input_bound,
+    cuda_memory.caught_out_of_memory,
     stalls.ended_stalls,
 ]
 _SEVERITIES = (ERROR, WARNING, INFO)
@@ -47,7 +48,7 @@ class Diagnosis:
     @cached_property
     def profiles(self) -> list[LoaderProfile]:
         """Of the last attempt's trainers."""
-        trainers = self.run.attempts[-1] if self.run.attempts else []
+        trainers = self.run.last_attempt
         return [each for trainer in trainers for each in loader_profiles(trainer, recent_window(len(trainers)))]
 
     @cached_property

@@ -25,8 +25,7 @@ def explain(trainer: Process) -> Ending | None:
     # A trainer that raised can still hang on its way out, and be killed there.
     if status == 0 or not (status or failure or trainer.fatal):
         return None
-    aborted = trainer.node.events(events.Aborted)
-    if aborted and (failure.time if failure else trainer.last_seen) >= aborted[0].time:
+    if trainer.node.was_aborted_by(failure.time if failure else trainer.last_seen):
         return None
     failure = failure or errors.final_loader_error(trainer)
     if (found := dead_worker(trainer)) and found.process and _felled(found.process, trainer, failure):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dltrace.analysis import words
-from dltrace.analysis.timeline import Node, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Node
 from dltrace.journal import events, records
 from dltrace.journal.reader import Journal
 
@@ -22,8 +23,7 @@ def gaps(run: Run) -> list[str]:
         seen = words.listed(node.name for node in run.nodes)
         found.append(f"No record of {words.ranks(missing)}{_their_nodes(run)}. This report covers {seen}.")
     for node in run.nodes:
-        where = f" on {node.name}" if len(run.nodes) > 1 else ""
-        found += [text.format(where=where) for text in _node_gaps(run, node)]
+        found += _node_gaps(run, node)
     journals = [each for node in run.nodes for each in (*node.supervisors, *node.monitors)]
     journals += [process.journal for process in run.processes if process.journal.ticks]
     rehearsals = [each for process in run.processes for each in process.rehearsals]
@@ -35,29 +35,27 @@ def gaps(run: Run) -> list[str]:
 
 
 def _their_nodes(run: Run) -> str:
-    started = run.trainers[-1].journal.last(events.Started)
-    each = (started.environment if started else {}).get("LOCAL_WORLD_SIZE", "")
+    each = run.trainers[-1].environment.get("LOCAL_WORLD_SIZE", "")
     if not each.isdecimal() or not int(each):
         return ""
-    present = {(trainer.rank or 0) // int(each) for trainer in run.attempts[-1]}
+    present = {(trainer.rank or 0) // int(each) for trainer in run.last_attempt}
     absent = sorted({rank // int(each) for rank in run.missing_ranks} - present)
     return f", on node {words.listed(absent)}" if absent else ""
 
 
 def _node_gaps(run: Run, node: Node) -> Iterator[str]:
+    where = f" on {node.name}" if len(run.nodes) > 1 else ""
     if not node.monitors and not run.is_running:
-        yield "No monitor ran{where}, so there are no memory samples and hangs went unnoticed."
+        yield f"No monitor ran{where}, so there are no memory samples and hangs went unnoticed."
     elif node.monitors and not node.monitors[-1].events(events.Ended):
         beat = node.monitors[-1].since(records.HEARTBEAT_SINCE) or node.monitors[-1].created
         if run.last_seen - beat > 30 or not node.runs(node.monitors[-1].pid, node.monitors[-1].ticks):
-            yield (
-                f"The monitor{{where}} stopped after {words.duration(max(0, beat - run.started))}: "
-                "no samples from then on."
-            )
+            lifetime = words.duration(max(0, beat - run.started))
+            yield f"The monitor{where} stopped after {lifetime}: no samples from then on."
     silent = [each for each in node.processes if each.role == "worker" and not each.journal.ticks and each.status == 0]
     if silent and not run.is_running:
         yield (
-            f"{words.count(len(silent), 'worker')}{{where}} left no journal: a full disk, no free descriptor, "
+            f"{words.count(len(silent), 'worker')}{where} left no journal: a full disk, no free descriptor, "
             "or a lost file."
         )
 

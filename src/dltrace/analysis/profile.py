@@ -10,6 +10,7 @@ from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
 
 PHASES = ("wait", "forward", "backward", "optimizer", "collective", "rest")
+PHASE_NAMES = {"wait": "data wait", "collective": "collective wait"}  # where they differ from the key
 _RECENT_STEPS = 4096
 _SLOWEST = 5
 
@@ -83,6 +84,11 @@ def batch_count(trainer: Process, loader: int, steps: list[records.Step]) -> int
     return epochs[0].start.batches_before + sum(counts) if epochs else sum(latest.values())
 
 
+def _busy_seconds(worker: Process) -> float:
+    unfinished = worker.journal.since(records.FETCH_SINCE)
+    return worker.journal.cell(records.BUSY) + (worker.last_seen - unfinished if unfinished else 0.0)
+
+
 def _profile(
     trainer: Process, loader: events.Loader, steps: list[records.Step], timed: list[records.Phases]
 ) -> LoaderProfile:
@@ -98,13 +104,12 @@ def _profile(
         previous[step.epoch] = step
 
     phases = {name: [getattr(each, name) for each in timed] for name in PHASES[1:-1]}
-    phases["rest"] = [max(0.0, each.total - sum(each[3:])) for each in timed]
+    phases["rest"] = [max(0.0, each.total - sum(getattr(each, name) for name in PHASES[:-1])) for each in timed]
     spreads = {name: Spread.of(waits if name == "wait" else phases[name]) for name in PHASES}
 
-    workers = [each for each in trainer.workers if each.spawn and each.spawn.loader == loader.id]
-    workers = workers[-4 * max(loader.workers, 1) :]
+    workers = trainer.workers_of(loader.id)[-4 * max(loader.workers, 1) :]
     alive = sum(worker.last_seen - worker.started for worker in workers)
-    busy = sum(worker.journal.cell(records.BUSY) for worker in workers)
+    busy = sum(map(_busy_seconds, workers))
     each_recent = len(steps) // max(loader.workers, 1) + 4
     fetches = [each for worker in workers for each in worker.journal.tail(records.Fetch, each_recent)]
     if not loader.workers:  # a trainer's fetches fall within the waits of their loader's steps

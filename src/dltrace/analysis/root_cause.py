@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 from dltrace.analysis import endings, words
 from dltrace.analysis.findings import INFO, POSSIBLE, PROVEN, WARNING, Finding, in_stack
-from dltrace.analysis.rules import errors, garbage, hangs, ranks, shared_files, signals, stalls
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.rules import errors, garbage, hangs, job_signals, ranks, shared_files, stalls
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
 
 
 def root_cause(run: Run) -> Finding | None:
     if run.outcome in ("ok", "running"):
         return None
-    trainers = run.attempts[-1] if run.attempts else []
+    trainers = run.last_attempt
     root = _cause(run, trainers, run.hang) or _unexplained(run)
     root = shared_files.behind(root)
     root.evidence += _consequences(root, trainers)
@@ -23,20 +24,23 @@ def root_cause(run: Run) -> Finding | None:
 
 def proven_hang(run: Run) -> Finding | None:
     """A reason why a job that stands still can never go on."""
-    trainers = run.attempts[-1] if run.attempts else []
-    found = hangs.lost_batch(trainers) or garbage.hung_worker(trainers) or ranks.divergence(trainers)
+    found = _blockage(run.last_attempt)
     return found if found and found.confidence == PROVEN else None
+
+
+def _blockage(trainers: list[Process]) -> Finding | None:
+    return hangs.lost_batch(trainers) or garbage.hung_worker(trainers) or ranks.divergence(trainers)
 
 
 def _cause(run: Run, trainers: list[Process], hang: events.Stall | None) -> Finding | None:
     launchers = [each for each in run.processes if each.role == "launcher" and each.status]
     ends = [ending for process in trainers if (ending := endings.explain(process))]
     own = [ending.finding for ending in ends if not ending.is_consequence]
-    own += signals.job_signal(run, launchers, since=min((each.started for each in trainers), default=0.0))
+    own += job_signals.job_signal(run, launchers, since=min((each.started for each in trainers), default=0.0))
     # What ends a job that already hangs, such as a timeout or an impatient person, is not why it failed.
     first = min((each for each in own if not hang or each.time < hang.time), key=lambda each: each.time, default=None)
 
-    blocked = hangs.lost_batch(trainers) or garbage.hung_worker(trainers) or ranks.divergence(trainers)
+    blocked = _blockage(trainers)
     if blocked and first and (first.time <= blocked.time or blocked.confidence != PROVEN):
         blocked = None
     if hang and not first and not (blocked and blocked.confidence == PROVEN):
@@ -64,14 +68,9 @@ def _cause(run: Run, trainers: list[Process], hang: events.Stall | None) -> Find
 def _consequences(root: Finding, trainers: list[Process]) -> list[str]:
     by_ending: dict[str, list[Process]] = {}
     for trainer in trainers:
-        aborted = trainer.node.events(events.Aborted)
+        was_aborted = trainer.node.was_aborted_by(trainer.last_seen)
         is_said = trainer.uncaught and any(words.error(trainer.uncaught) in line for line in root.evidence)
-        if (
-            trainer is not root.process
-            and trainer.status
-            and not is_said
-            and not (aborted and trainer.last_seen >= aborted[0].time)
-        ):
+        if trainer is not root.process and trainer.status and not (is_said or was_aborted):
             text = f"raised {words.error(trainer.uncaught)[:110]}" if trainer.uncaught else words.ending(trainer.status)
             by_ending.setdefault(text, []).append(trainer)
     return [
@@ -115,7 +114,7 @@ def survived(run: Run) -> Iterator[Finding]:
             found.severity = WARNING
             found.evidence.append(f"This ended attempt {trainers[0].attempt + 1}, and the job was restarted.")
             yield found
-    for trainer in run.attempts[-1] if run.attempts and run.outcome in ("ok", "running") else []:
+    for trainer in run.last_attempt if run.outcome in ("ok", "running") else []:
         ending = endings.explain(trainer)
         if found := (ending and ending.finding) or endings.dead_worker(trainer):
             found.severity = WARNING

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from dltrace.frames import Frame
+from dltrace.frames import Frame, within_library
 from dltrace.journal import events
 from dltrace.journal.signals import Signal
 
@@ -76,8 +76,7 @@ def error(failure: events.Failure) -> str:
 
 def library_call(frame: Frame) -> str:
     """Such as "wait() in threading.py:327", with the path from the package's root."""
-    path = re.split(r"-packages/|/lib/python3[\d.t]*/(?!\w+-packages)", frame.file)[-1]
-    return f"{frame.function}() in {path}:{frame.line}"
+    return f"{frame.function}() in {within_library(frame.file)}:{frame.line}"
 
 
 def call(described: events.Call) -> str:

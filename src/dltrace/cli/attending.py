@@ -15,6 +15,7 @@ from dltrace.cli.witness import PASSED_ON, Witness
 from dltrace.journal import events
 from dltrace.journal.reader import Journal, journal_paths
 from dltrace.journal.writer import Writer
+from dltrace.messages import say
 
 _MONITOR_WAIT = 60.0
 
@@ -62,7 +63,7 @@ def _journals(folder: str, role: str) -> list[Journal]:
 def _see_verdict_printed(node: runs.NodeInfo, status: int) -> int:
     """Wait for the monitor's verdict, or print it in its place. Returns the status to end with."""
     if not os.path.isfile(os.path.join(node.journals, runs.NODE_FILE)):
-        print("dltrace: the run's folder was deleted, so there is no record and no verdict", file=sys.stderr)
+        say("the run's folder was deleted, so there is no record and no verdict")
         return status
     if any(each.events(events.Aborted) for each in _journals(node.journals, "monitor")):
         status = status or 1

@@ -10,6 +10,7 @@ from dltrace.analysis.compare import compare
 from dltrace.analysis.diagnosis import diagnose
 from dltrace.analysis.loading import load_run
 from dltrace.exporters.comparison import NO_SPEED, print_comparison
+from dltrace.messages import say
 from dltrace.settings import UsageError
 
 
@@ -41,11 +42,11 @@ def main(arguments: argparse.Namespace) -> int:
     print_comparison(comparison, sys.stdout)
     sys.stdout.flush()
     if before.folder == after.folder:
-        print("dltrace: A and B are the same run; a folder of runs stands for its latest", file=sys.stderr)
+        say("A and B are the same run; a folder of runs stands for its latest")
     if limit is None:
         return 0
     if comparison.slowdown is None:  # a check that cannot be made must not pass
         raise UsageError(f"--fail-if-slower cannot be checked: {NO_SPEED}")
     if is_slower := 100 * comparison.slowdown > limit:
-        print(f"dltrace: B is {comparison.slowdown:,.1%} slower, and the limit is {limit:g}%", file=sys.stderr)
+        say(f"B is {comparison.slowdown:,.1%} slower, and the limit is {limit:g}%")
     return int(is_slower)

@@ -48,7 +48,7 @@ def _probes() -> Check:
 
 
 def _ptrace() -> Check:
-    from dltrace.monitor.stacks import py_spy
+    from dltrace.monitor.spy import py_spy
 
     if not (program := py_spy()):
         return Check("change", "py-spy is missing: `pip install py-spy`")

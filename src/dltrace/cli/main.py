@@ -7,7 +7,7 @@ import os
 import sys
 
 from dltrace.cli.arguments import Parser
-from dltrace.privacy import printable
+from dltrace.messages import say
 from dltrace.settings import UsageError
 
 VERBS = {
@@ -40,7 +40,7 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except (UsageError, OSError) as error:
-        print(printable(f"dltrace: {error}"), file=sys.stderr)
+        say(str(error))
         return 2
     except KeyboardInterrupt:
         return 130

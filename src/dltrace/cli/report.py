@@ -13,7 +13,7 @@ from dltrace.analysis.diagnosis import diagnose
 from dltrace.analysis.loading import load_run
 from dltrace.cli.arguments import add_run_argument, run_folders
 from dltrace.exporters import json_report, lanes, perfetto, terminal
-from dltrace.privacy import printable
+from dltrace.messages import say
 from dltrace.runs import private_file
 
 
@@ -51,4 +51,4 @@ def _write_file(arguments: argparse.Namespace) -> None:
                 from dltrace.exporters.html import page  # only this view needs Jinja2
 
                 page.write_page(diagnosis, tops, file)
-    print(printable(f"dltrace: wrote {path}"), file=sys.stderr)
+    say(f"wrote {path}")

@@ -7,6 +7,7 @@ import shutil
 import sys
 
 from dltrace.cli.arguments import add_tracing_options, tracing_settings
+from dltrace.messages import NEEDS_LINUX, say
 from dltrace.settings import Settings, UsageError
 
 
@@ -28,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def trace(command: list[str], settings: Settings) -> int:
     if sys.platform != "linux":
-        print("dltrace: tracing needs Linux, so this program runs untraced", file=sys.stderr)
+        say(NEEDS_LINUX)
         import subprocess
 
         return subprocess.call(command)

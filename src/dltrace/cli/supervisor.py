@@ -7,12 +7,11 @@ import ctypes
 import os
 import resource
 import signal
-import sys
 from typing import NoReturn
 
 from dltrace import launch, runs
 from dltrace.cli.witness import PASSED_ON, Witness
-from dltrace.privacy import printable
+from dltrace.messages import TRACING_IS_OFF, say
 from dltrace.settings import JOURNALS_VARIABLE, Settings
 
 _PR_SET_PDEATHSIG = 1
@@ -32,7 +31,7 @@ def _start(command: list[str], variables: dict[str, str], mask: set[int]) -> int
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _become(command, variables)
     except OSError as error:
-        print(printable(f"dltrace: cannot run {command[0]}: {error.strerror}"), file=sys.stderr)
+        say(f"cannot run {command[0]}: {error.strerror}")
     finally:
         os._exit(127)
 
@@ -43,9 +42,7 @@ def supervise(command: list[str], settings: Settings) -> int:
     try:
         node = runs.open_node(settings, command)
     except OSError as error:
-        print(
-            printable(f"dltrace: tracing is off, and the program runs as usual: {error}"), file=sys.stderr, flush=True
-        )
+        say(f"{TRACING_IS_OFF}: {error}")
         _become(command, {JOURNALS_VARIABLE: ""})
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})

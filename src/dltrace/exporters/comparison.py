@@ -12,7 +12,7 @@ from rich.text import Text
 from dltrace.analysis import words
 from dltrace.analysis.compare import BYTES, COUNT, FEWEST_STEPS, RATE, SECONDS, Change, Comparison, Figure
 from dltrace.analysis.diagnosis import Diagnosis
-from dltrace.exporters.terminal import headline, open_console, plain, short_path
+from dltrace.exporters.terminal import open_console, plain, short_path, summary
 
 NO_SPEED = f"the runs share no loader that made more than {FEWEST_STEPS} batches, so their speed cannot be compared"
 _NOTABLE = 0.05
@@ -66,8 +66,7 @@ def speed(slowdown: float) -> str:
 def print_comparison(comparison: Comparison, file: IO[str]) -> None:
     console, before, after = open_console(file), comparison.before, comparison.after
     for label, run in (("A", before.run), ("B", after.run)):
-        ending = headline(run).removeprefix("dltrace: ")
-        console.print(plain(f"{label}  {short_path(run.folder)}: {ending}", "bold"))
+        console.print(plain(f"{label}  {short_path(run.folder)}: {summary(run)}", "bold"))
         console.print(plain(f"   {shlex.join(run.info.command)}", "dim"))
 
     table = Table("", box=None, header_style="bold", pad_edge=False)

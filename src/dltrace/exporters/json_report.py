@@ -10,7 +10,7 @@ from dltrace.analysis.diagnosis import Diagnosis
 from dltrace.analysis.findings import Finding
 from dltrace.analysis.profile import LoaderProfile
 from dltrace.analysis.timeline import Process
-from dltrace.journal import events, records
+from dltrace.journal import records
 
 SCHEMA = 1
 
@@ -52,14 +52,6 @@ def finding(found: Finding) -> dict[str, Any]:
     }
 
 
-def versions(trainer: Process) -> dict[str, str]:
-    known: list[events.Started | events.Ended] = [
-        *trainer.journal.events(events.Started),
-        *trainer.journal.events(events.Ended),
-    ]
-    return {name: version for event in known for name, version in event.versions.items()}
-
-
 def _trainer(trainer: Process) -> dict[str, Any]:
     epochs = [f"epoch {each.start.number}" for each in trainer.epochs.values() if not each.end]
     return {
@@ -73,7 +65,7 @@ def _trainer(trainer: Process) -> dict[str, Any]:
         "activity": activity(trainer).text,
         "open_spans": [name for _, name in trainer.open_spans],
         "open_epochs": epochs,
-        "versions": versions(trainer),
+        "versions": trainer.versions,
     }
 
 
@@ -84,12 +76,7 @@ def _loader(profile: LoaderProfile) -> dict[str, Any]:
         "dataset": loader.dataset,
         "file": loader.site and loader.site.file,
         "line": loader.site and loader.site.line,
-        "settings": {
-            "batch_size": loader.batch_size,
-            "num_workers": loader.workers,
-            "length": loader.length,
-            **loader.settings,
-        },
+        "settings": loader.options,
         "epochs": profile.epochs,
         "batches": profile.batches,
         "batches_per_second": profile.batches_per_second,

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from dltrace.analysis import words
 from dltrace.analysis.activity import activity
 from dltrace.analysis.diagnosis import Diagnosis
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.frames import Frame, users_frame
 from dltrace.journal import events, records
 
@@ -164,8 +165,7 @@ def _collectives(trainer: Process, recent: int) -> Iterator[Mark]:
 
 
 def _syncs(trainer: Process, recent: int) -> Iterator[Mark]:
-    calls = {(call.time, call.method): call for call in trainer.journal.events(events.MetricCall)}  # an end replaces
-    for call in list(calls.values())[_newest(recent)]:
+    for call in trainer.metric_calls[_newest(recent)]:
         counts = collections.Counter(call.collectives)
         facts: dict[str, int | str] = dict(counts)
         end = trainer.last_seen if call.seconds is None else call.time + call.seconds

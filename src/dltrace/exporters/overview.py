@@ -55,7 +55,7 @@ def alike(trainers: list[Process]) -> list[tuple[str, list[Process]]]:
 def by_interest(diagnosis: Diagnosis) -> list[Process]:
     """Every trainer: those that findings name, one of each state, then the last attempt's by their data wait."""
     run = diagnosis.run
-    latest = run.attempts[-1] if run.attempts else []
+    latest = run.last_attempt
     first = [each for each in named(diagnosis) if each.role == "trainer"]
     examples = [members[0] for _, members in alike(latest)]
     waiting = sorted(latest, key=lambda trainer: -trainer.journal.cell(records.WAITED))

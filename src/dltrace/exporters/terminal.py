@@ -15,13 +15,13 @@ from dltrace.analysis import words
 from dltrace.analysis.activity import activity
 from dltrace.analysis.diagnosis import Diagnosis
 from dltrace.analysis.findings import ERROR, INFO, WARNING, Finding
-from dltrace.analysis.profile import PHASES, LoaderProfile, Spread
-from dltrace.analysis.timeline import Run
+from dltrace.analysis.profile import PHASE_NAMES, PHASES, LoaderProfile, Spread
+from dltrace.analysis.run import Run
 from dltrace.journal import records
 from dltrace.privacy import printable
 from dltrace.settings import CWD_VARIABLE
 
-_COLOURS = {ERROR: "bold red", WARNING: "bold yellow", INFO: "bold blue"}
+COLOURS = {ERROR: "bold red", WARNING: "bold yellow", INFO: "bold blue"}
 _OUTCOMES = {
     "ok": "run finished in {}",
     "failed": "run failed after {}",
@@ -47,16 +47,20 @@ def short_path(path: str | os.PathLike[str]) -> str:
     return os.fspath(path).removeprefix((os.environ.get(CWD_VARIABLE) or os.getcwd()).rstrip("/") + "/")
 
 
-def headline(run: Run) -> str:
+def summary(run: Run) -> str:
     until = run.hang.since if run.hang and run.outcome == "hung" else run.last_seen
-    text = "dltrace: " + _OUTCOMES[run.outcome].format(words.duration(max(0, until - run.started)))
+    text = _OUTCOMES[run.outcome].format(words.duration(max(0, until - run.started)))
     if run.outcome == "ok" and (batches := sum(each.journal.count(records.STEPS) for each in run.trainers)):
         text += f", {words.count(batches, 'batch')}"
     return text
 
 
+def headline(run: Run) -> str:
+    return f"dltrace: {summary(run)}"
+
+
 def print_finding(console: Console, finding: Finding, brief: bool = False) -> None:
-    title = [(finding.severity, _COLOURS[finding.severity]), "  ", plain(finding.summary, "bold")]
+    title = [(finding.severity, COLOURS[finding.severity]), "  ", plain(finding.summary, "bold")]
     console.print(Text.assemble(*title, (f"  [{finding.kind}, {finding.confidence}]", "dim")))  # type: ignore[arg-type]
     rows = []
     if not brief:
@@ -111,7 +115,7 @@ def print_report(diagnosis: Diagnosis, file: IO[str]) -> None:
 
 def _print_open_work(console: Console, run: Run) -> None:
     console.print("\nNow" if run.is_running else "\nAt the end of the record", style="bold")
-    for trainer in (run.attempts[-1] if run.attempts else [])[:_PROFILES_SHOWN]:
+    for trainer in run.last_attempt[:_PROFILES_SHOWN]:
         spans = "".join(f" > {name}" for _, name in trainer.open_spans)
         batches = words.count(trainer.journal.count(records.STEPS), "batch")
         console.print(plain(f"  {trainer.name}{spans}: {activity(trainer).text}, after {batches}"))
@@ -140,11 +144,8 @@ def _print_profile(console: Console, profile: LoaderProfile) -> None:
         table = Table("", box=None, header_style="dim")
         for heading in Spread._fields:
             table.add_column(heading, justify="right")
-        names = {"wait": "data wait", "collective": "collective wait"}
-        for name, spread in [
-            *((names.get(each, each), profile.phases[each]) for each in PHASES),
-            ("step", profile.step),
-        ]:
+        rows = [(PHASE_NAMES.get(each, each), profile.phases[each]) for each in PHASES]
+        for name, spread in [*rows, ("step", profile.step)]:
             if spread.mean:
                 table.add_row(name, *map(words.duration, spread))
         console.print(Padding(table, (0, 1), expand=False))

@@ -11,13 +11,12 @@ from rich.text import Text
 from dltrace.analysis import words
 from dltrace.analysis.activity import activity
 from dltrace.analysis.diagnosis import Diagnosis
-from dltrace.analysis.findings import ERROR, INFO, WARNING
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.exporters import overview
-from dltrace.exporters.terminal import headline, plain
+from dltrace.exporters.terminal import COLOURS, headline, plain
 from dltrace.journal import records
 
-_COLOURS = {ERROR: "bold red", WARNING: "bold yellow", INFO: "bold blue"}
 _WINDOW, _WINDOW_RECORDS = 10.0, 200  # rates are of the last seconds, or of the last records if those are newer
 _LONG = 10.0  # seconds in one activity
 _FINDINGS, _STATES = 3, 3
@@ -125,11 +124,11 @@ def _fitted(diagnosis: Diagnosis, trainers: list[Process], room: int) -> list[Pr
 def frame(diagnosis: Diagnosis, width: int, height: int | None) -> RenderableType:
     """At most `height` lines, or everything for None."""
     run = diagnosis.run
-    trainers = run.attempts[-1] if run.attempts else []
+    trainers = run.last_attempt
     lines = [_line(plain(headline(run), "bold"), "  ", plain(shlex.join(run.info.command), "dim"))]
     lines.append(_line(plain(_totals(run, trainers))))
     for finding in diagnosis.findings[: _FINDINGS if height else None]:
-        lines.append(_line(plain(finding.severity, _COLOURS[finding.severity]), "  ", plain(finding.summary)))
+        lines.append(_line(plain(finding.severity, COLOURS[finding.severity]), "  ", plain(finding.summary)))
     if not trainers:
         return Group(*lines, "No process has imported torch" + (" yet." if run.is_running else "."))
 

@@ -160,6 +160,10 @@ class Loader(NamedTuple):
     dataset_site: Frame | None
     fingerprint: int = 0
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "num_workers": self.workers, "length": self.length, **self.settings}
+
 
 @_stored_in(LIFE)
 class EpochStart(NamedTuple):

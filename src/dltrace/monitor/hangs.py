@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from time import monotonic
@@ -12,11 +11,12 @@ from dltrace.analysis import words
 from dltrace.analysis.diagnosis import diagnose
 from dltrace.analysis.findings import PROVEN
 from dltrace.analysis.root_cause import proven_hang
-from dltrace.analysis.timeline import Run
+from dltrace.analysis.run import Run
 from dltrace.exporters.terminal import print_verdict
 from dltrace.journal import events, records
 from dltrace.journal.reader import Journal
 from dltrace.journal.writer import Writer
+from dltrace.messages import say
 from dltrace.monitor.abort import abort_job
 from dltrace.monitor.roster import Member, Roster
 from dltrace.monitor.stacks import take_stacks
@@ -35,11 +35,6 @@ def _can_stall(trainer: Member) -> bool:
     started = journal.last(events.Started)
     is_waiting = journal.since(records.WAIT_SINCE) or journal.since(records.COLLECTIVE_SINCE)
     return bool(status and status.state != "T" and started and (is_waiting or not started.interactive))
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"dltrace: {text}", file=sys.stderr, flush=True)
 
 
 class HangWatch:
@@ -98,7 +93,7 @@ class HangWatch:
         if self._is_stalled:
             self._journal.emit(events.StallEnd(monotonic()))
         if self.shown:
-            _say(f"the job went on after {words.duration(monotonic() - self._since)}")
+            say(f"the job went on after {words.duration(monotonic() - self._since)}")
         self.shown = ""
         self._start_counting()
 
@@ -136,7 +131,7 @@ class HangWatch:
         finally:
             if aborts:
                 self._journal.emit(events.Aborted(monotonic()))
-                _say("ending the job, as --on-hang abort asks")
+                say("ending the job, as --on-hang abort asks")
                 abort_job(self._roster)
 
     def _announce(self, always: bool) -> None:

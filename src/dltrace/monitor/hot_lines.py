@@ -15,7 +15,7 @@ from dltrace.journal import events, records
 from dltrace.journal.folded import parse_folded
 from dltrace.journal.writer import Writer
 from dltrace.monitor.roster import Member, Roster
-from dltrace.monitor.stacks import py_spy
+from dltrace.monitor.spy import py_spy, record_command
 
 _WAIT_SHARE, _LONG_WAIT = 0.3, 0.003
 _SECONDS, _RATE = 2, 50
@@ -65,21 +65,10 @@ class HotLines:
 
     def _start(self, program: str, pid: int, now: float) -> None:
         output = self._folder / f"burst-{pid}.tmp"
-        options = [
-            "--nonblocking",
-            "--idle",
-            "--full-filenames",
-            "--format=raw",
-            f"--rate={_RATE}",
-            f"--duration={_SECONDS}",
-        ]
-        command = [program, "record", *options, f"--pid={pid}", f"--output={output}"]
+        command = record_command(program, pid, _RATE, _SECONDS, output)
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        self._burst, self._not_before, self._pause = (
-            _Burst(pid, process, output, now),
-            now + self._pause,
-            self._pause * 3,
-        )
+        self._burst, self._not_before = _Burst(pid, process, output, now), now + self._pause
+        self._pause *= 3
 
     def finish(self) -> None:
         burst, self._burst = self._burst, None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dltrace.analysis.diagnosis import diagnose
 from dltrace.analysis.loading import load_run
-from dltrace.analysis.timeline import Run
+from dltrace.analysis.run import Run
 from dltrace.exporters.terminal import print_verdict
 from dltrace.journal import events, records
 from dltrace.journal.reader import Journal, journal_paths

@@ -20,7 +20,7 @@ from dltrace.journal import events
 from dltrace.journal.folded import parse_folded
 from dltrace.journal.writer import Writer
 from dltrace.monitor.roster import Member
-from dltrace.monitor.stacks import py_spy
+from dltrace.monitor.spy import py_spy, record_command
 
 AT_ONCE = {"trainer": 4, "worker": 8}  # where there are more, they take turns
 MAX_STACKS = 4000
@@ -114,8 +114,7 @@ class Profiler:
             return
         output, errors = (self._folder / f"profile-{member.journal.path.stem}-{part}.tmp" for part in ("out", "err"))
         seconds = min(_FIRST_STRETCH + int(now - self._began) // 4, _LONGEST_STRETCH)
-        command = [self._program, "record", "--nonblocking", "--idle", "--full-filenames", "--format=raw"]
-        command += [f"--rate={speedscope.RATE}", f"--duration={seconds}", f"--pid={member.pid}", f"--output={output}"]
+        command = record_command(self._program, member.pid, speedscope.RATE, seconds, output)
         # It ends with its stretch or with its target, so it outlives no job, even if this monitor is killed.
         with open(errors, "wb") as stderr:
             spy = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +12,8 @@ from pathlib import Path
 from dltrace.analysis import words
 from dltrace.analysis.diagnosis import Diagnosis, diagnose
 from dltrace.analysis.findings import Finding
-from dltrace.analysis.timeline import Node, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Node
 from dltrace.exporters import logs
 from dltrace.exporters.otel import measurements, work
 from dltrace.exporters.otel.channel import Channel
@@ -26,7 +25,7 @@ from dltrace.exporters.otel.view import View
 from dltrace.exporters.terminal import short_path
 from dltrace.journal import events
 from dltrace.journal.reader import Journal
-from dltrace.privacy import printable
+from dltrace.messages import say
 from dltrace.runs import NodeInfo
 
 _INTERVAL = 2.0
@@ -123,6 +122,4 @@ class Publisher:
             return
         what = words.listed(words.count(each.backlog, NOUNS[each.channel.destination.signal]) for each in behind)
         command = f"dltrace export {shlex.quote(short_path(run.folder))}"
-        with contextlib.suppress(OSError):  # nobody reads stderr any more
-            line = f"dltrace: could not send {what} ({behind[0].refusal or 'no answer'}). Later: {command}"
-            print(printable(line), file=sys.stderr)
+        say(f"could not send {what} ({behind[0].refusal or 'no answer'}). Later: {command}")

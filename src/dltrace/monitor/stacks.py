@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import subprocess
-import sysconfig
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +14,11 @@ from dltrace import procfs
 from dltrace.frames import Frame, own_part
 from dltrace.journal import dumps, events
 from dltrace.journal.reader import Journal
+from dltrace.monitor.spy import py_spy
 
 _TIMEOUT = 10
 _MAX_THREADS, _MAX_FRAMES, _MAX_NATIVE = 8, 48, 8
 _CPU_WINDOW = 0.3
-
-
-def py_spy() -> str | None:
-    return shutil.which("py-spy", path=os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")]))
 
 
 def _shortened(stack: list[Frame]) -> list[Frame]:

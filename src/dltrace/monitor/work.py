@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from dltrace.analysis.timeline import Run
+from dltrace.analysis.run import Run
 from dltrace.frames import Frame, is_users
 from dltrace.journal import events, records
 

@@ -21,7 +21,10 @@ _READS = frozenset(("read", "read1", "readinto", "readline", "readlines", "seek"
 
 
 def inherited() -> dict[int, int]:
-    """A duplicate of each readable file's descriptor. It keeps the inherited position if the file is reopened."""
+    """A duplicate of each readable file's descriptor. It keeps the inherited position if the file is reopened.
+
+    They are never closed, since that would drop the worker's own POSIX locks on those files, such as SQLite's.
+    """
     found: list[int] = []
     for number in sorted(map(int, os.listdir("/proc/self/fd")))[3:_MAX_DESCRIPTORS]:
         with contextlib.suppress(OSError):
@@ -77,7 +80,3 @@ class SharedFiles:
                 path = os.readlink(f"/proc/self/fd/{self._duplicates[number]}")
                 site, holder = self._read_at.get(number), self._holders[number]
                 recorder.journal.emit(events.FileUse(monotonic(), number, path, holder, site, self._is_locked))
-
-    def close(self) -> None:
-        while self._duplicates:
-            os.close(self._duplicates.popitem()[1])

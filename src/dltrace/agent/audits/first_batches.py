@@ -98,10 +98,8 @@ class Audit:
             paths = list(dict.fromkeys(mapping.path for mapping in failures.data_mappings()))
             if paths:
                 journal.emit(events.MappedFiles(monotonic(), paths[:8]))
-        if self._batches == _WATCHED_BATCHES:
-            self._files.close()
-            if self._generators:
-                self._generators.record()
+        if self._batches == _WATCHED_BATCHES and self._generators:
+            self._generators.record()
         # In pieces, since the worker may end at any batch.
         if fresh := self._checksums[self._recorded :]:
             self._recorded = len(self._checksums)

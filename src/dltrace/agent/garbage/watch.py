@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import signal
@@ -23,6 +22,7 @@ class _State:
     wants_standby = False
     standby = 0
     strays = 0
+    unreaped: list[int] = []
 
 
 @shielded
@@ -46,7 +46,14 @@ def _inspect(rehearse: bool) -> None:
     if found:
         recorder.journal.emit(events.Garbage(monotonic(), 0, found[:20], "only young objects were looked at"))
     if schedule.has_novel(found) or rehearse:
-        rehearsal.start()
+        _State.unreaped.append(rehearsal.start())
+
+
+def reap_rehearsals() -> None:
+    """Or each would stay a zombie for as long as its worker lives."""
+    for pid in _State.unreaped[:]:
+        if pid < 0 or sandbox.libc.waitpid(pid, None, os.WNOHANG):  # -1 from a fork that failed
+            _State.unreaped.remove(pid)
 
 
 def count_collections() -> None:
@@ -75,9 +82,8 @@ def _on_collection(phase: str, info: dict[str, int]) -> None:
             journal.emit(events.FullCollection(start, seconds))
         if _State.standby > 0:
             pid, _State.standby = _State.standby, 0
-            with contextlib.suppress(OSError):
-                sandbox.libc.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, os.WNOHANG)
+            sandbox.libc.kill(pid, signal.SIGKILL)
+            _State.unreaped.append(pid)
 
 
 def _noting_strays(original: Any) -> Any:

@@ -102,6 +102,7 @@ def _record_init_error() -> None:
 def _get_indices(get: Function, *args: Any, **kwargs: Any) -> Any:
     cells = recorder.journal.cells
     cells[records.STAGE] = records.IDLE
+    watch.reap_rehearsals()
     task = get(*args, **kwargs)
     if type(task) is tuple and type(task[0]) is int:
         cells[records.BATCH] = task[0]

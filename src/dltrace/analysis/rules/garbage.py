@@ -2,70 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from dltrace.analysis import words
 from dltrace.analysis.findings import INFO, LIKELY, PROVEN, WARNING, Finding, at, loader_places
+from dltrace.analysis.rehearsals import (
+    ABORTS,
+    ACTS,
+    HANGS,
+    RAISES,
+    UNPROVEN,
+    Verdict,
+    gravest,
+    siblings,
+    unproven_suspect,
+)
 from dltrace.analysis.rules import hangs, signals
-from dltrace.analysis.timeline import Process, Run
-from dltrace.journal import dumps, events, records
-from dltrace.journal.reader import Journal
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
+from dltrace.journal import events, records
 
-_EFFECTS = ("aborts", "hangs", "raises", "acts")
-# Only to name a suspect when no rehearsal has proved one.
-_USUAL_SUSPECTS = ("Event", "ProcessGroup", "Work", "Reducer", "DataLoaderIter", "CUDA tensor", "tensor")
-
-
-class Verdict(NamedTuple):
-    """What freeing one suspect did to a rehearsal."""
-
-    effect: str
-    suspect: events.Suspect | None
-    detail: str
-    worker: Process
-
-
-def _verdicts(journal: Journal, worker: Process) -> Iterator[Verdict]:
-    garbage = journal.last(events.Garbage)
-    suspects = dict(enumerate(garbage.suspects if garbage else []))
-    if journal.count(records.FREEING) and not journal.events(events.Ended):
-        text, suspect = journal.text(), suspects.get(journal.count(records.FREEING) - 1)
-        if fatal := dumps.fatal(text):
-            said = (line.partition("what():")[2].strip() for line in text.splitlines())
-            yield Verdict("aborts", suspect, next(filter(None, said), fatal.reason)[:200], worker)
-        elif dumps.threads(text):  # written when its alarm rang
-            yield Verdict("hangs", suspect, "", worker)
-    for hazard in journal.events(events.Hazard):
-        yield Verdict(hazard.effect, suspects.get(hazard.suspect), hazard.detail, worker)
-
-
-def _siblings(worker: Process) -> list[Process]:
-    family = worker.parent.workers if worker.parent and worker.spawn else [worker]
-    return [
-        each
-        for each in family
-        if each is worker or (each.spawn and worker.spawn and each.spawn.epoch == worker.spawn.epoch)
-    ]
-
-
-def _gravest(workers: list[Process]) -> Verdict | None:
-    verdicts = (
-        verdict for worker in workers for journal in worker.rehearsals for verdict in _verdicts(journal, worker)
-    )
-    return min(
-        verdicts, key=lambda verdict: _EFFECTS.index(verdict.effect) if verdict.effect in _EFFECTS else 9, default=None
-    )
-
-
-def _unproven_suspect(worker: Process) -> events.Suspect | None:
-    journals = [journal for each in _siblings(worker) for journal in (each.journal, *each.rehearsals)]
-    suspects = [
-        suspect for journal in journals for found in journal.events(events.Garbage) for suspect in found.suspects
-    ]
-    usual = (each for name in _USUAL_SUSPECTS for each in suspects if name in each.description)
-    return next(usual, suspects[0] if suspects else None)
+_THREATS = {ABORTS: "abort", HANGS: "hang", RAISES: "run a finalizer that fails"}
 
 
 def _is_in_first_collection(worker: Process) -> bool:
@@ -79,19 +36,18 @@ def killed_worker(worker: Process) -> Finding | None:
     number = signals.fatal_signal(worker)
     if not (number and worker.fatal and _is_in_first_collection(worker)):
         return None
-    verdict = _gravest(_siblings(worker))
-    if not verdict or verdict.effect != "aborts":
-        earlier = _gravest(worker.parent.workers if worker.parent else [])
-        suspect = _unproven_suspect(worker)
+    verdict = gravest(siblings(worker))
+    if not verdict or verdict.effect != ABORTS:
+        earlier = gravest(worker.parent.workers if worker.parent else [])
+        suspect = unproven_suspect(worker)
         # Without a suspect or CUDA, it may as well have freed something of its own.
         if not (suspect or (worker.fork and worker.fork.cuda)):
             return None
-        is_known = earlier and earlier.effect == "aborts" and earlier.suspect
-        verdict = earlier if earlier and is_known else Verdict("", suspect, "", worker)
+        is_known = earlier and earlier.effect == ABORTS and earlier.suspect
+        verdict = earlier if earlier and is_known else Verdict(UNPROVEN, suspect, "", worker)
     found = _finding(worker, verdict, f"{worker.name} died while freeing inherited garbage: {_what(worker, verdict)}")
-    found.evidence.insert(
-        0, words.sentence(f"{worker.name} got {words.signal_name(number)} inside the garbage collector")
-    )
+    death = f"{worker.name} got {words.signal_name(number)} inside the garbage collector"
+    found.evidence.insert(0, words.sentence(death))
     found.time, found.batch = worker.last_seen, worker.batch_in_flight
     return found
 
@@ -101,17 +57,15 @@ def hung_worker(trainers: list[Process]) -> Finding | None:
         since = worker.journal.since(records.GC_SINCE)
         if not since or not _is_in_first_collection(worker) or worker.last_seen - since < 3:
             continue
-        verdict = _gravest(_siblings(worker))
-        if not verdict or verdict.effect != "hangs":
+        verdict = gravest(siblings(worker))
+        if not verdict or verdict.effect != HANGS:
             if not (worker.stacks and worker.stacks.state == "blocked"):
                 continue
-            verdict = Verdict("", _unproven_suspect(worker), "", worker)
-        found = _finding(
-            worker, verdict, f"{worker.name} hangs while freeing inherited garbage: {_what(worker, verdict)}"
-        )
-        found.evidence.insert(
-            0, f"Its garbage collector has not returned for {words.duration(worker.last_seen - since)}"
-        )
+            verdict = Verdict(UNPROVEN, unproven_suspect(worker), "", worker)
+        summary = f"{worker.name} hangs while freeing inherited garbage: {_what(worker, verdict)}"
+        found = _finding(worker, verdict, summary)
+        waited = words.duration(worker.last_seen - since)
+        found.evidence.insert(0, f"Its garbage collector has not returned for {waited}")
         found.time, found.batch = since, worker.batch_in_flight
         return found
     return None
@@ -121,20 +75,18 @@ def hazards(run: Run) -> Iterator[Finding]:
     """The run survived, by luck or by the guard."""
     for trainer in run.trainers:
         strays = [(worker, each) for worker in trainer.workers for each in worker.journal.events(events.StrayFinalizer)]
-        verdict = _gravest(trainer.workers)
-        if strays and not (verdict and verdict.effect in _EFFECTS[:3]):
+        verdict = gravest(trainer.workers)
+        if strays and not (verdict and verdict.effect != ACTS):
             worker, stray = strays[0]
-            if suspect := _unproven_suspect(worker):
-                verdict = Verdict("raises", suspect, stray.error, worker)
+            if suspect := unproven_suspect(worker):
+                verdict = Verdict(RAISES, suspect, stray.error, worker)
         if verdict:
             yield _hazard(verdict, bool(strays), bool(trainer.node.info.settings.get("guard")))
 
 
 def _hazard(verdict: Verdict, has_happened: bool, is_guarded: bool) -> Finding:
     worker, what = verdict.worker, _what(verdict.worker, verdict)
-    effect = {"aborts": "abort", "hangs": "hang", "raises": "run a finalizer that fails"}.get(
-        verdict.effect, "run a finalizer"
-    )
+    effect = _THREATS.get(verdict.effect, "run a finalizer")
     workers = f"workers of {words.loader(worker.loader)}"
     summary = f"{workers} inherited {what} as garbage, and {effect} if they free it"
     if is_guarded:
@@ -143,11 +95,11 @@ def _hazard(verdict: Verdict, has_happened: bool, is_guarded: bool) -> Finding:
     found.severity, found.time = WARNING, worker.started
     if is_guarded:
         found.fix = found.fix.replace(", or run with --guard", " to be safe without the guard")
-    elif has_happened and verdict.effect == "raises":
+    elif has_happened and verdict.effect == RAISES:
         found.evidence.append("A worker did run it")
-    elif verdict.effect == "acts":
+    elif verdict.effect == ACTS:
         # The trainer would have done the same to its garbage, only later. It is harm once several processes do it.
-        has_run = any(each.journal.count(records.GC_FINISHED) > 2 for each in _siblings(worker))
+        has_run = any(each.journal.count(records.GC_FINISHED) > 2 for each in siblings(worker))
         if not has_run or not verdict.suspect or verdict.suspect.description.startswith("tempfile."):
             found.severity = INFO
     else:
@@ -162,7 +114,7 @@ def _what(worker: Process, verdict: Verdict) -> str:
     if suspect is None:
         return "an object"
     description = suspect.description
-    if verdict.effect == "aborts" and worker.fork and worker.fork.cuda:  # only pinned host memory calls CUDA when freed
+    if verdict.effect == ABORTS and worker.fork and worker.fork.cuda:  # only pinned host memory calls CUDA when freed
         description = description.replace("CPU tensor", "pinned tensor").replace("of a tensor", "of a pinned tensor")
     description = description if " " in description else suspect.type
     holder = next(
@@ -180,36 +132,35 @@ def _why(worker: Process, verdict: Verdict) -> Iterator[str]:
         each for each in trainer.journal.events(events.MetricCall) if each.collectives and each.time < worker.started
     ]
     own = [each for each in calls if each.metric in classes or "Metric" in classes]
-    if sync := (own or calls if "tensor" in suspect.description else own)[-1:]:
-        operations = words.listed(collections.Counter(sync[0].collectives))
-        yield f"Before the fork, {sync[0].metric}.{sync[0].method}() synced its state with {operations}" + (
-            f" at {sync[0].site}" if sync[0].site else ""
-        )
+    for sync in (own or calls if "tensor" in suspect.description else own)[-1:]:
+        how = words.listed(dict.fromkeys(sync.collectives)) + (f" at {sync.site}" if sync.site else "")
+        yield f"Before the fork, {sync.metric}.{sync.method}() synced its state with {how}"
     if "CUDA tensor" in suspect.description:
         yield "A tensor that was used on a second stream, as collectives do, calls CUDA when it is freed"
     elif "pinned" in _what(worker, verdict):
         yield "A pinned tensor calls CUDA when it is freed after a non_blocking copy"
     if "DistributedDataParallel" in classes:
         yield "It belongs to a DistributedDataParallel wrapper that the program dropped"
-    if verdict.effect == "hangs" or "ProcessGroup" in suspect.type:
+    if verdict.effect == HANGS or "ProcessGroup" in suspect.type:
         yield "Freeing it waits for threads, and a forked process has none of its parent's"
-    elif verdict.effect in ("aborts", "") and worker.fork and worker.fork.cuda:
+    elif verdict.effect in (ABORTS, UNPROVEN) and worker.fork and worker.fork.cuda:
         yield "A forked process cannot use its parent's CUDA context, even to free something"
 
 
 def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
     suspect, fork = verdict.suspect, worker.fork
     outcome = {
-        "aborts": f"crashed as it freed this object: {verdict.detail}",
-        "hangs": "hung as it freed this object",
-        "raises": f"ran its finalizer, which raised {verdict.detail}",
-        "acts": f"ran its finalizer, which {verdict.detail}",
+        ABORTS: f"crashed as it freed this object: {verdict.detail}",
+        HANGS: "hung as it freed this object",
+        RAISES: f"ran its finalizer, which raised {verdict.detail}",
+        ACTS: f"ran its finalizer, which {verdict.detail}",
     }.get(verdict.effect)
-    held = " -> ".join([*suspect.chain, suspect.type]) if suspect else ""
+    held = ""
+    if suspect:
+        held = f"Held by a reference cycle: {' -> '.join([*suspect.chain, suspect.type])}"
+        held += f" ({suspect.copies} such objects)" if suspect.copies > 1 else ""
     evidence = [
-        f"Held by a reference cycle: {held}" + (f" ({suspect.copies} such objects)" if suspect.copies > 1 else "")
-        if suspect
-        else "",
+        held,
         *_why(worker, verdict),
         f"A throw-away copy of the worker {outcome}" if outcome else "No rehearsal confirmed which object it was",
     ]

@@ -23,8 +23,7 @@ def _serving(trainer: Process) -> list[Process]:
     workers = [
         each for each in trainer.workers if not epoch or not each.spawn or each.spawn.loader == epoch.start.loader
     ]
-    own = [each for each in workers if epoch and each.spawn and each.spawn.epoch == epoch.start.id]
-    return own or workers[-(epoch.loader.workers if epoch and epoch.loader else 0) :]
+    return (epoch and epoch.workers) or workers[-(epoch.loader.workers if epoch and epoch.loader else 0) :]
 
 
 def _is_waiting(trainer: Process) -> bool:

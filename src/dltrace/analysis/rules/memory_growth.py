@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from dltrace.analysis import words
 from dltrace.analysis.findings import LIKELY, WARNING, Finding, at, loader_places
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.journal import records
 
 _MIB = 1 << 20
-_FETCHES_KEPT = 1024
 _EACH, _IN_ALL = 24 * _MIB, 80 * _MIB
 
 
@@ -29,9 +29,10 @@ def _growth(worker: Process) -> _Growth | None:
     if len(samples) < 4 or samples[-1].private - samples[0].private < _EACH:
         return None
     # Loading and sending its first batches imports libraries and fills buffers. One more is asked for only after that.
-    if worker.journal.written(records.Fetch) <= _FETCHES_KEPT:
+    fetches = worker.journal.records(records.Fetch)
+    if len(fetches) >= worker.journal.written(records.Fetch):  # the ring still holds the first
         prefetched = (worker.loader.settings.get("prefetch_factor") if worker.loader else None) or 2
-        warm = worker.journal.records(records.Fetch)[prefetched : prefetched + 1]
+        warm = fetches[prefetched : prefetched + 1]
         samples = [each for each in samples if warm and each.time >= warm[0].time]
     if len(samples) < 4:
         return None
@@ -79,10 +80,10 @@ def _finding(group: list[_Growth]) -> Finding:
         cause, why = "a leak", "Their resident memory rose as much, so they allocate and keep it"
         fix = "Find what the dataset keeps from sample to sample, such as a cache or a list, and bound it."
     else:
-        cause, why = (
-            "copy-on-write",
+        cause = "copy-on-write"
+        why = (
             "Their resident memory stayed flat: reading a Python object writes its reference count, "
-            "which copies its page",
+            "which copies its page"
         )
         fix = (
             "Hold the dataset's index in NumPy arrays, tensors or an Arrow table, "

@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterator
 
 from dltrace.analysis import words
-from dltrace.analysis.findings import LIKELY, PROVEN, WARNING, Finding, at, loader_places
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.findings import INFO, LIKELY, MAX_PLACES, PROVEN, WARNING, Finding, at, loader_places
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.journal import events
 
 
@@ -24,10 +25,10 @@ def behind(found: Finding) -> Finding:
     shared = _shared(worker.parent)
     if not (shared and shared.process and shared.process.loader == worker.loader):
         return found
-    shared.severity = WARNING if found.severity == "info" else found.severity
+    shared.severity = WARNING if found.severity == INFO else found.severity
     shared.confidence, shared.process, shared.time, shared.batch = LIKELY, worker, found.time, found.batch
     shared.evidence += [f"That is probably why the file seemed corrupt. {found.summary}", *found.evidence[:1]]
-    shared.places = list(dict.fromkeys(shared.places[:1] + found.places))[:5]
+    shared.places = list(dict.fromkeys(shared.places[:1] + found.places))[:MAX_PLACES]
     return shared
 
 

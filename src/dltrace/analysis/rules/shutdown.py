@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dltrace.analysis import words
 from dltrace.analysis.activity import activity, stack_of
 from dltrace.analysis.findings import WARNING, Finding, in_stack, loader_places
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.journal import events
 from dltrace.journal.signals import Signal
 

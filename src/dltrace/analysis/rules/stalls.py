@@ -8,7 +8,8 @@ from dltrace.analysis import words
 from dltrace.analysis.activity import activity, stack_of
 from dltrace.analysis.findings import INFO, POSSIBLE, Finding, at, in_stack, loader_places
 from dltrace.analysis.rules import hangs
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.frames import is_users, users_frame
 from dltrace.journal import events, records
 

@@ -16,10 +16,9 @@ def has_died(worker: Process) -> bool:
         return False
     if worker.status is None and not (worker.fatal or worker.journal.events(events.ExitCall)):
         return False
-    aborted, sender = worker.node.events(events.Aborted), signals.sender_of(worker)
-    return not (aborted and worker.last_seen >= aborted[0].time) and not (
-        sender and sender.is_cleanup and not worker.fatal
-    )
+    sender = signals.sender_of(worker)
+    was_cleaned_up = sender and sender.is_cleanup and not worker.fatal
+    return not (was_cleaned_up or worker.node.was_aborted_by(worker.last_seen))
 
 
 def explain(worker: Process) -> Finding:
@@ -40,7 +39,7 @@ def explain(worker: Process) -> Finding:
         f"{worker.name} {how} while {activity(worker).text}",
         "Raise an ordinary exception there instead: torch passes that on to the trainer, with its message.",
         worker,
-        (failure or call or events.Ended(worker.last_seen, None)).time,
+        failure.time if failure else call.time if call else worker.last_seen,
         confidence=PROVEN if stack else LIKELY,
         evidence=["" if stack else "No Python code asked for it, so a native library called exit()"],
         places=(in_stack("exited here", stack) or at("dataset", loader and loader.dataset_site))

@@ -6,8 +6,8 @@ import datetime
 import shlex
 
 from dltrace.analysis import words
-from dltrace.analysis.timeline import Process, Run
-from dltrace.exporters.json_report import versions
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
 
 _MOST_LOADERS = 6
@@ -41,12 +41,9 @@ def environment(run: Run, trainer: Process | None) -> list[tuple[str, dict[str, 
     """Titled tables. One trainer speaks for the rest."""
     tables = [("Run", _run_table(run))]
     if trainer:
-        started = trainer.journal.last(events.Started)
-        tables.append(("Versions", dict(versions(trainer))))
+        tables.append(("Versions", dict(trainer.versions)))
         tables.append((f"Machine of {trainer.name}", _machine_table(trainer)))
-        tables.append((f"Variables of {trainer.name}", dict(started.environment) if started else {}))
+        tables.append((f"Variables of {trainer.name}", dict(trainer.environment)))
         for loader in list(trainer.loaders.values())[:_MOST_LOADERS]:
-            made = {"made at": loader.site, "length": loader.length}
-            sizes = {"batch_size": loader.batch_size, "num_workers": loader.workers}
-            tables.append((f"{loader.dataset} loader", {**made, **sizes, **loader.settings}))
+            tables.append((f"{loader.dataset} loader", {"made at": loader.site, **loader.options}))
     return [(title, table) for title, table in tables if table]

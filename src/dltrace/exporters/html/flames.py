@@ -6,7 +6,7 @@ import collections
 from dataclasses import dataclass, field
 from typing import Any
 
-from dltrace.analysis.timeline import Run
+from dltrace.analysis.run import Run
 from dltrace.exporters import speedscope
 from dltrace.exporters.html.places import place
 from dltrace.frames import Frame, is_users

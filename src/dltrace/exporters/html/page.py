@@ -21,7 +21,7 @@ from dltrace.exporters.html.flames import flame_data
 from dltrace.exporters.html.places import place
 from dltrace.exporters.html.stacks import grouped_stacks
 from dltrace.exporters.html.timeline import timeline_data
-from dltrace.exporters.terminal import headline
+from dltrace.exporters.terminal import summary
 from dltrace.frames import is_users
 from dltrace.journal import events, records
 from dltrace.privacy import printable
@@ -88,14 +88,14 @@ def _asset(name: str) -> Markup:
 def write_page(diagnosis: Diagnosis, tops: Iterable[Process], file: BinaryIO) -> None:
     """`tops` is `lanes.tops(run)`, which the caller may count off for a progress bar."""
     run, detailed = diagnosis.run, _detailed(diagnosis)
-    trainers = run.attempts[-1] if run.attempts else []
+    trainers = run.last_attempt
     profiles = [each for each in diagnosis.profiles if each.steps and each.trainer in detailed]
     profiles.sort(key=lambda each: (detailed.index(each.trainer), -each.batches))
     data = timeline_data(diagnosis, tops, detailed) | {"flames": flame_data(run)}
     page = _template().render(
         version=__version__,
         run=run,
-        headline=headline(run).removeprefix("dltrace: ").capitalize(),
+        headline=summary(run).capitalize(),
         command=shlex.join(run.info.command),
         findings=diagnosis.findings,
         gaps=diagnosis.gaps,

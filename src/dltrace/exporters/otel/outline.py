@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dltrace.analysis.findings import ERROR, Finding
+from dltrace.analysis.moments import outer_syncs
 from dltrace.analysis.rules.workers import has_died
 from dltrace.analysis.timeline import Epoch, Process
 from dltrace.exporters.otel import budget, spans
@@ -64,7 +65,7 @@ class Outline:
 
     def _syncs_of(self, trainer: Process) -> list[events.MetricCall]:
         if trainer not in self._syncs:
-            self._syncs[trainer] = spans.sync_calls(trainer)
+            self._syncs[trainer] = outer_syncs(trainer)
         return self._syncs[trainer]
 
     def _add_sync(self, trainer: Process, call: events.MetricCall) -> Span:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dltrace.analysis import moments, words
+from dltrace.analysis import words
 from dltrace.analysis.activity import activity
 from dltrace.analysis.findings import ERROR, Finding
 from dltrace.analysis.rules.workers import has_died
@@ -160,12 +160,6 @@ def workers_fork_span(epoch: Epoch, iterator: Span) -> Span | None:
 def lone_fork_span(trainer: Process, fork: events.Fork) -> Span:
     own, attributes = timed_id(trainer, "fork", fork.time), _fork_attributes(trainer, fork)
     return Span(own, process_span_id(trainer), "fork", "fork", fork.time, fork.time, attributes)
-
-
-def sync_calls(trainer: Process) -> list[events.MetricCall]:
-    """Without those inside another."""
-    calls = {call.time: call for call in trainer.journal.events(events.MetricCall)}  # an end replaces its beginning
-    return [calls[moment.time] for moment in moments.syncs(trainer)]
 
 
 def sync_span(view: View, trainer: Process, call: events.MetricCall) -> Span:

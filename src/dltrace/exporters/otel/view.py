@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from dltrace.analysis.findings import ERROR, Finding
-from dltrace.analysis.timeline import Node, Process, Run
+from dltrace.analysis.run import Run
+from dltrace.analysis.timeline import Node, Process
 from dltrace.exporters.otel import budget
 from dltrace.runs import NODE_FILE
 
@@ -52,7 +53,7 @@ class View:
         """The trainers whose end is shown in detail, and how many spans each may take."""
         if not self.is_final or self.run.outcome == "ok":
             return {}
-        last = self.run.attempts[-1] if self.run.attempts else []
+        last = self.run.last_attempt
         ranks = max([len(last), *(each.world_size for each in last)])
         own = [each for each in last if each.node is self.node]
         found = {each: budget.FAILURE_SPANS // ranks for each in own if each.status != 0}

@@ -1,4 +1,4 @@
-"""`straggler` and `input-bound`: much time lost to waiting."""
+"""`input-bound`: a trainer that loses much time waiting for data."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Iterator
 
 from dltrace.analysis import words
-from dltrace.analysis.findings import INFO, LIKELY, WARNING, Finding, Place, at
-from dltrace.analysis.profile import LoaderProfile, loader_profiles, recent_window
-from dltrace.analysis.timeline import Process, Run
+from dltrace.analysis.findings import INFO, WARNING, Finding, Place, at
+from dltrace.analysis.profile import LoaderProfile, loader_profiles
+from dltrace.analysis.timeline import Process
 from dltrace.frames import Frame
 from dltrace.journal import events, records
 
@@ -19,22 +19,14 @@ _LONG_WAIT = 0.01  # a toy loop also waits most of its time, but for far less th
 _MIN_STEPS = 20
 
 
-def straggler_or_input_bound(run: Run) -> Iterator[Finding]:
-    trainers = run.attempts[-1] if run.attempts else []
-    if found := _straggler(trainers):
-        yield found
-        return
+def input_bound(trainers: list[Process]) -> Iterator[Finding]:
     waiting = [each for each in trainers if each.journal.cell(records.WAITED) >= _LOST_SECONDS]
     for trainer in sorted(waiting, key=lambda each: -each.journal.cell(records.WAITED))[:4]:
-        yield from filter(None, map(_input_bound, loader_profiles(trainer)))
+        yield from filter(None, map(_finding, loader_profiles(trainer)))
 
 
-def _hot_lines(trainer: Process, loader: events.Loader) -> tuple[list[str], list[Place]]:
-    pids = (
-        {each.pid for each in trainer.workers if each.spawn and each.spawn.loader == loader.id}
-        if loader.workers
-        else {trainer.pid}
-    )
+def hot_lines(trainer: Process, loader: events.Loader) -> tuple[list[str], list[Place]]:
+    pids = {each.pid for each in trainer.workers_of(loader.id)} if loader.workers else {trainer.pid}
     bursts = [each for each in trainer.node.events(events.HotLines) if each.pid in pids]
     counts: collections.Counter[Frame] = collections.Counter()
     inside: dict[Frame, Frame] = {}
@@ -49,12 +41,11 @@ def _hot_lines(trainer: Process, loader: events.Loader) -> tuple[list[str], list
         for line, count in hot
     ]
     places = [place for line, _ in hot for place in at("hot line", line)] or at("dataset", loader.dataset_site)
-    return evidence or [
-        "No stack samples name the line: the waits were too brief, or py-spy may not attach here"
-    ], places
+    unsampled = "No stack samples name the line: the waits were too brief, or py-spy may not attach here"
+    return evidence or [unsampled], places
 
 
-def _input_bound(profile: LoaderProfile) -> Finding | None:
+def _finding(profile: LoaderProfile) -> Finding | None:
     trainer, loader, waits = profile.trainer, profile.loader, profile.waits
     steps = trainer.journal.tail(records.Step, 4096)
     span = steps[-1].time - steps[0].time + steps[0].wait if steps else 0.0
@@ -75,7 +66,7 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
     summary = f"{trainer.name} spends {startup / span:.0%} of its time starting the workers of {words.loader(loader)}"
     if is_slow:
         summary = f"{trainer.name} waits for {words.loader(loader)} during {profile.wait_share:.0%} of each step"
-        evidence, places = _hot_lines(trainer, loader)
+        evidence, places = hot_lines(trainer, loader)
         step, wait = profile.step.mean, statistics.fmean(waits)
         load = profile.load_seconds or wait
         evidence.insert(
@@ -106,58 +97,3 @@ def _input_bound(profile: LoaderProfile) -> Finding | None:
         places=places + at("loader made here", loader.site),
         blames_rank=False,
     )
-
-
-def _straggler(trainers: list[Process]) -> Finding | None:
-    """In each step, the rank that comes last waits least for the others."""
-    ranked = [each for each in trainers if each.rank is not None and each.journal.written(records.Collective) >= 10]
-    if len(ranked) < 2:
-        return None
-    window = recent_window(len(ranked))
-    timed = {trainer: trainer.journal.tail(records.Phases, window) for trainer in ranked}
-    # On a GPU the host waits for other ranks wherever it next synchronises, so only data waits are surely its own.
-    on_gpu = any(trainer.journal.events(events.CudaDevice) for trainer in ranked[:1])
-    own, waits, totals = {}, {}, []
-    for trainer, phases in timed.items():
-        phases = [each for each in phases if each.backward or each.collective]
-        if len(phases) < 8:
-            return None
-        waits[trainer] = _typical([each.wait for each in phases])
-        own[trainer] = (
-            waits[trainer] if on_gpu else _typical([each.total - each.backward - each.collective for each in phases])
-        )
-        totals.append(_typical([each.total for each in phases]))
-    slow = max(own, key=lambda trainer: own[trainer])
-    others = [trainer for trainer in ranked if trainer is not slow]
-    usual, step = statistics.median(own[each] for each in others), statistics.median(totals)
-    late, steps = own[slow] - usual, slow.journal.count(records.STEPS)
-    if late < max(0.3 * step, 0.008) or own[slow] < 2 * usual or late * steps < 1:
-        return None
-    in_data = waits[slow] - statistics.median(waits[each] for each in others) > late / 2
-    loader = slow.loaders.get(statistics.mode(each.loader for each in timed[slow]))
-    evidence, places = _hot_lines(slow, loader) if in_data and loader else ([], [])
-    return Finding(
-        "straggler",
-        f"{slow.name} holds the other ranks up by {words.duration(late)} in each step of {words.duration(step)}",
-        "Balance the samples between ranks by their cost, and check that rank's storage and workers."
-        if in_data
-        else "Look for work that only this rank does, such as logging, and check its host for a busy CPU.",
-        slow,
-        slow.last_seen,
-        WARNING,
-        LIKELY,
-        evidence=[
-            f"It spends {words.duration(own[slow])} of a step "
-            f"{'waiting for data' if on_gpu else 'on its own'}, and the others {words.duration(usual)}",
-            f"The difference is {'in loading data' if in_data else 'in its own code, not in loading data'}, "
-            f"on {slow.node.name}",
-            *evidence,
-        ],
-        places=places + at("iterated here", slow.epoch.start.site if slow.epoch else None),
-    )
-
-
-def _typical(values: list[float]) -> float:
-    """A mean without the longest tenth, such as checkpoints. Not a median: with workers, waits come in bursts."""
-    ordered = sorted(values)
-    return statistics.fmean(ordered[: len(ordered) - max(2, len(ordered) // 10)])
