@@ -9,7 +9,7 @@ import pytest
 from jobs import DLTRACE, EXAMPLES, SCRIPTS, check_cause, problems, wait_for
 
 SCRIPT = SCRIPTS / "deaths.py"
-SPAWN, FORK = "multiprocessing_context='spawn'", "multiprocessing_context='fork'"
+SPAWN, FORK, FORKSERVER = (f"multiprocessing_context='{method}'" for method in ("spawn", "fork", "forkserver"))
 
 
 @pytest.mark.parametrize(
@@ -17,13 +17,14 @@ SPAWN, FORK = "multiprocessing_context='spawn'", "multiprocessing_context='fork'
     [
         (["segfault", FORK], "native-crash", "crashes", {"sample": 21, "batch": 5, "worker": 1}),
         (["segfault", SPAWN, "persistent_workers=True"], "native-crash", "crashes", {"sample": 21, "worker": 1}),
-        (["segfault", "multiprocessing_context='forkserver'"], "native-crash", "crashes", {"sample": 21}),
+        (["segfault", FORKSERVER], "native-crash", "crashes", {"sample": 21}),
         (["segfault", "num_workers=0"], "native-crash", "crashes", {"sample": 21, "batch": 5, "worker": None}),
         (["subset"], "native-crash", "crashes", {"sample": 21, "batch": 2}),
         (["abort", "batch_size=None"], "native-crash", "aborts", {"sample": 21, "mentions": ["SIGABRT"]}),
         (["shrunk_file", FORK], "native-crash", "reads the mapping", {"mentions": ["SIGBUS", "table.bin"]}),
         (["raise"], "sample-error", "raises", {"sample": 21, "batch": 5}),
         (["raise", "num_workers=0"], "sample-error", "raises", {"sample": 21, "batch": 5}),
+        (["cython"], "sample-error", "calls Cython", {"sample": 21}),
         (["getitems"], "sample-error", "raises", {"sample": 21}),
         (["stream"], "sample-error", "stream fails", {"sample": None}),
         (["odd_shape"], "sample-error", "iterates", {"sample": 21, "mentions": ["[5]", "[4]"]}),
@@ -37,12 +38,8 @@ SPAWN, FORK = "multiprocessing_context='spawn'", "multiprocessing_context='fork'
         (["init"], "worker-startup", "init fails", {"mentions": ["no database"]}),
         (["lambda", SPAWN], "worker-startup", "defines a lambda", {"mentions": ["Rows.transform"]}),
         (["no_guard", SPAWN], "worker-startup", "iterates", {"mentions": ["__main__"]}),
-        (
-            ["no_guard", "multiprocessing_context='forkserver'"],
-            "worker-startup",
-            "iterates",
-            {"mentions": ["__main__"]},
-        ),
+        (["no_guard", FORKSERVER], "worker-startup", "iterates", {"mentions": ["__main__"]}),
+        (["no_guard_large", FORKSERVER], "worker-startup", "iterates", {"mentions": ["__main__"]}),
         (["kept_batches"], "fd-exhaustion", "iterates", {"mentions": ["128", "clone"]}),
         (["own_error"], "exception", "own error", {"batch": 3}),
         (["silent_exit"], "exception", "iterates", {"mentions": ["SystemExit with status 5"]}),
@@ -62,6 +59,11 @@ def test_the_cause_of_a_death_is_named_and_printed_last(workspace, words, kind, 
 def test_a_worker_that_leaks_descriptors(workspace):
     workspace.dltrace("--on-hang", "abort", SCRIPT, "open_files")
     check_cause(workspace.report(), SCRIPT, "fd-exhaustion", "iterates", mentions=["128"])
+
+
+def test_a_missing_guard_that_hangs_the_start_of_a_worker(workspace):
+    workspace.dltrace("--on-hang", "abort", SCRIPT, "no_guard_large", SPAWN)
+    check_cause(workspace.report(), SCRIPT, "worker-startup", "iterates", mentions=["__main__"])
 
 
 def test_a_caught_sample_error_is_only_information(workspace):

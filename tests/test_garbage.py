@@ -37,6 +37,11 @@ def test_an_old_iterator_runs_a_stray_finalizer(workspace):
     check_cause(workspace.report(), SCRIPT, "inherited-garbage", "forks", ["Owner.held", "DataLoaderIter"])
 
 
+def test_a_folder_that_a_worker_deleted_is_not_blamed_on_a_sample(workspace):
+    workspace.dltrace(SCRIPT, "folder", "0")
+    check_cause(workspace.report(), SCRIPT, "inherited-garbage", "forks", ["deleted", "Owner.held"], severity="error")
+
+
 @pytest.mark.parametrize("epoch", ["0", "12"])
 def test_a_run_that_survives_by_luck_is_warned(workspace, epoch):
     assert workspace.dltrace(SCRIPT, "handle", epoch, "lucky").returncode == 0

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from jobs import EXAMPLES, SCRIPTS, check_cause, problems
+from jobs import EXAMPLES, SCRIPTS, check_cause, problems, torchrun
 
 from dltrace.journal import records
 
@@ -75,3 +75,23 @@ def test_memory_and_utilisation_are_recorded_but_cuda_is_never_initialised_for_t
     assert (at_fork.allocated, at_fork.pinned) == (4 << 20, 4 << 20)
     assert run.nodes[0].records(records.GpuSample)
     assert not problems(workspace.report())
+
+
+@pytest.mark.parametrize("slow_cycles", [0, 100_000_000], ids=["healthy", "slow device"])
+def test_a_rank_whose_device_is_slow_under_nccl(workspace, slow_cycles):
+    script = workspace.script(f"""
+        import os, torch
+        rank = int(os.environ["RANK"])
+        os.environ.update(NCCL_HOSTID=f"host{{rank}}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # to share a GPU
+        torch.distributed.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).cuda())
+        for batch in torch.utils.data.DataLoader(torch.full((60, 4), float(rank))):
+            loss = model(batch.cuda()).mean()
+            loss.register_hook(lambda _: torch.cuda._sleep(rank * {slow_cycles}))
+            loss.backward()
+            loss.item()
+        torch.distributed.destroy_process_group()
+    """)
+    assert workspace.dltrace(*torchrun(), script).returncode == 0
+    found = [(each["kind"], each["rank"]) for each in problems(workspace.report())]
+    assert found == ([("straggler", 1)] if slow_cycles else [])

@@ -27,6 +27,7 @@ def without_py_spy(workspace):
     [
         ("lock", "worker-stuck", "waits for the lock", {"sample": 21, "mentions": ["blocked", "hold_lock"]}),
         ("trainer", "stall", "trainer waits", {"batch": 2}),
+        ("thread_left", "stall", "holds the lock", {"mentions": ["daemon=True"]}),
     ],
 )
 def test_a_hang_is_explained_and_aborted(workspace, case, kind, marker, expected):
@@ -40,6 +41,15 @@ def test_a_spinning_worker(workspace):
     workspace.dltrace(*ABORT, SCRIPT, "spin")
     cause = check_cause(workspace.report(), SCRIPT, "worker-stuck", mentions=["spinning"], sample=21)
     assert lines(cause)[0] in (line_of(SCRIPT, "spins"), line_of(SCRIPT, "spins on"))
+
+
+def test_a_worker_that_reads_one_file_for_ever(workspace):
+    job = workspace.start([*DLTRACE, "--hang-after", "1", SCRIPT, "retries"])
+    read_until(job.stderr, "[worker-stuck")
+    workspace.kill_all()
+    report = workspace.report()
+    assert [(each["kind"], each["sample"]) for each in report["findings"]][:1] == [("worker-stuck", 21)]
+    assert report["run"]["seconds"] > 8, "the job was alive for as long as its monitor saw it"
 
 
 def test_the_line_is_found_without_py_spy_while_native_code_holds_the_gil(workspace):

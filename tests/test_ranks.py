@@ -33,6 +33,8 @@ ABORT = ["--hang-after", "10", "--on-hang", "abort"]
         ("worker_dies", "native-crash", "crashes", {"rank": 1, "sample": 41}),
         ("worker_sticks", "worker-stuck", "sticks", {"rank": 1, "sample": 41}),
         ("straggler", "straggler", None, {"rank": 1}),
+        ("slow_gradients", "straggler", None, {"rank": 1, "mentions": ["gradients"]}),
+        ("different_models", "collective-mismatch", "wraps", {"rank": None}),
         ("no_sampler", "duplicate-data", None, {"mentions": ["DistributedSampler"]}),
     ],
 )
@@ -102,6 +104,13 @@ def test_slurm_tasks_share_a_run(workspace):
     report = workspace.report()
     assert report["run"]["id"] == "slurm-77.0"
     assert [each["rank"] for each in report["trainers"]] == [0, 1]
+
+
+def test_jobs_on_one_node_that_reuse_an_address_get_traces_of_their_own(workspace):
+    launcher = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    for folder in "ab":
+        workspace.dltrace("run", "--dir", folder, "--", "true", env=launcher)
+    assert workspace.report("a")["run"]["trace_id"] != workspace.report("b")["run"]["trace_id"]
 
 
 def set_clock_back(folder, seconds):

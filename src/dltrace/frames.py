@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _LIBRARY_ROOTS = r"/(?:site|dist)-packages/|/lib(?:64)?/python3[\d.t]*/"
-_LIBRARY = re.compile(rf"{_LIBRARY_ROOTS}|^<frozen|^<string>$|^$")
-_NATIVE = re.compile(
-    r"\.(?:so[\d.]*|c|cc|cpp|cu|h|hpp|rs|S)$"
-)  # py-spy names the source where it has debug information
+_LIBRARY = re.compile(rf"{_LIBRARY_ROOTS}|^$")
+# Cython puts its own relative paths into tracebacks, and py-spy names C sources where it has debug information.
+_NATIVE = re.compile(r"\.(?:so[\d.]*|pyx|pxi|pxd|c|cc|cpp|cu|h|hpp|rs|S)$")
+_GENERATED = re.compile(r"^<(?!stdin|console|i?python-input)|/torchinductor_[^/]*/")
 _OURS = re.compile(r"/dltrace/(?:agent|journal|boot)/")
 _FRAMEWORK = re.compile(r"-packages/(?:torch|torchdata|torchmetrics|(?:pytorch_)?lightning\w*|accelerate|tqdm)/")
 
@@ -33,7 +33,7 @@ def is_ours(file: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    return not (_LIBRARY.search(file) or _NATIVE.search(file) or is_ours(file))
+    return not (_LIBRARY.search(file) or _NATIVE.search(file) or _GENERATED.search(file) or is_ours(file))
 
 
 def within_library(file: str) -> str:
@@ -53,6 +53,11 @@ def users_frames(stack: Iterable[Frame]) -> list[Frame]:
 
 def users_frame(stack: Iterable[Frame]) -> Frame | None:
     return next(iter(users_frames(stack)), None)
+
+
+def python_frame(stack: Iterable[Frame]) -> Frame | None:
+    """The innermost that is not native."""
+    return next((frame for frame in stack if frame.file.endswith(".py")), None)
 
 
 def own_part(stack: Iterable[Frame]) -> list[Frame]:

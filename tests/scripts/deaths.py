@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
@@ -41,6 +42,8 @@ class Rows(Dataset):
             return torch.full((4,), self.mapping[-1])  # reads the mapping
         elif CASE in ("raise", "getitems", "caught"):
             raise ValueError("no label")  # raises
+        elif CASE == "cython":
+            np.random.seed(-1)  # calls Cython
         elif CASE == "odd_shape":
             return torch.ones(5)
         elif CASE == "none":
@@ -84,6 +87,8 @@ def make_loader():
         options["worker_init_fn"] = failing_init
     elif CASE == "lambda":
         dataset.transform = lambda sample: sample  # defines a lambda
+    elif CASE == "no_guard_large":
+        dataset.table = bytes(1 << 22)  # more than a pipe holds, so `start()` never returns a pid
     elif CASE == "shrunk_file":
         with open("table.bin", "w+b") as file:
             file.truncate(1 << 20)
@@ -112,7 +117,7 @@ def main():
             break
 
 
-if __name__ == "__main__" or CASE == "no_guard":
+if __name__ == "__main__" or CASE.startswith("no_guard"):
     try:
         main()
     except ValueError:

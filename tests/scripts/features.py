@@ -2,15 +2,20 @@
 
 import copy
 import faulthandler
+import fcntl
 import gc
 import inspect
+import io
 import multiprocessing
 import os
 import pickle
 import random
+import subprocess
 import sys
+import tarfile
 import threading
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 import psutil
@@ -27,6 +32,8 @@ from torch.utils.data import (
     random_split,
 )
 from torch.utils.data.datapipes.iter import IterableWrapper
+
+TRIES_LOCK = "import fcntl; fcntl.lockf(open('lock', 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
 
 
 class Noisy(Dataset):
@@ -64,6 +71,49 @@ class Nested(Noisy):
 class Failing(Noisy):
     def __getitem__(self, index):
         return 1 // (index - 3)
+
+
+class Archived(Noisy):
+    """Holds an open file, and reads through readers that have no descriptor of their own."""
+
+    def __init__(self):
+        self.file, self.archive = open(__file__, "rb"), io.BytesIO()  # noqa: SIM115
+        with tarfile.open(fileobj=self.archive, mode="w") as tar:
+            tar.add(__file__, "member")
+
+    def __getitem__(self, index):
+        with tarfile.open(fileobj=io.BytesIO(self.archive.getvalue())) as tar:
+            return tar.extractfile("member").read(index)
+
+
+class Locking(Noisy):
+    """Locks a file that the trainer has open too. Closing any descriptor of that file would drop the lock."""
+
+    def __init__(self):
+        self.inherited, self.own = open("lock", "w+"), None  # noqa: SIM115
+
+    def __getitem__(self, index):
+        if self.own is None:
+            self.own = open("lock", "r+")  # noqa: SIM115
+            fcntl.lockf(self.own, fcntl.LOCK_EX)
+        return subprocess.call([sys.executable, "-Sc", TRIES_LOCK], stderr=subprocess.DEVNULL) if index == 11 else 0
+
+
+class Lazy(Mapping):
+    """A sample that draws its value whenever that is read."""
+
+    def __getitem__(self, key):
+        return random.random()
+
+    def __iter__(self):
+        return iter("a")
+
+    def __len__(self):
+        return 1
+
+
+def first_values(samples):
+    return [each["a"] for each in samples]
 
 
 class Subclassed(DataLoader):
@@ -113,6 +163,9 @@ def loaders():
             "pipe", list(DataLoader(IterableWrapper(range(12)).shuffle().sharding_filter(), 3, shuffle=True, **options))
         )
     show("init", list(DataLoader(Noisy(), 4, num_workers=2, worker_init_fn=reseed, timeout=100)))
+    show("archived", list(DataLoader(Archived(), 4, num_workers=1)))
+    show("locked", list(DataLoader(Locking(), 2, num_workers=1)))
+    show("lazy", list(DataLoader([Lazy()] * 4, 2, num_workers=1, collate_fn=first_values)))
     show("subclass", list(Subclassed(range(6), 3)))
     if "in_order" in inspect.signature(DataLoader).parameters:
         show("unordered", sorted(int(each) for each in DataLoader(range(9), num_workers=2, in_order=False)))

@@ -22,6 +22,8 @@ class Rows(Dataset):
     def __getitem__(self, index):
         if WORKERS_COLLECT and index == 0 and self.is_bad_epoch:
             gc.collect()
+        if CASE == "folder" and index == 2:
+            os.listdir(self.folder)
         return index
 
 
@@ -74,6 +76,10 @@ def make():
         return Owner(group)
     if CASE == "iterator":
         return Owner(iter(DataLoader(range(4), num_workers=1, multiprocessing_context="fork")))
+    if CASE == "folder":
+        scratch = tempfile.TemporaryDirectory(dir=".")
+        rows.folder = scratch.name
+        return Owner(scratch)
     if CASE == "exception":
         return check(Handle())
     return Owner({"handle": Handle, "meddler": Meddler, "harmless": lambda: [torch.ones(3), threading.Lock()]}[CASE]())

@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -15,7 +16,7 @@ LOCK = threading.Lock()
 def hold_lock(held):
     with LOCK:
         held.set()
-        time.sleep(600)
+        time.sleep(600)  # holds the lock
 
 
 class Rows(Dataset):
@@ -33,15 +34,18 @@ class Rows(Dataset):
                 libc = ctypes.PyDLL(None)  # keeps the GIL
                 while True:
                     libc.sleep(600)  # blocks in native code
+            elif CASE == "retries":
+                while Path(torch.__file__).read_bytes():  # reads again
+                    pass
             elif CASE == "unpicklable":
                 return (each for each in "ab")
         return 0
 
 
 def main():
-    if CASE == "lock":
+    if CASE in ("lock", "thread_left"):
         held = threading.Event()
-        threading.Thread(target=hold_lock, args=[held], daemon=True).start()
+        threading.Thread(target=hold_lock, args=[held], daemon=CASE == "lock").start()
         held.wait()
     timeout = 2 if CASE == "timeout" else 0
     for step, _ in enumerate(DataLoader(Rows(), batch_size=4, num_workers=2, collate_fn=list, timeout=timeout)):

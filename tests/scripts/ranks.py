@@ -72,6 +72,8 @@ def train(rank):
                 loss = model(batch, use_extra=not (CASE.startswith("unused") and rank == 1 and step == 5)).mean()
                 if CASE == "skips_backward" and rank == 1 and step == 5:
                     continue
+                if CASE == "slow_gradients" and rank == 1:
+                    loss.register_hook(lambda _: time.sleep(0.08))
                 loss.backward()
                 after_step(rank, step, loss.detach())
 
@@ -93,6 +95,8 @@ def main(rank):
         all_reduce(torch.ones(1))
     elif CASE == "shapes":
         dist.broadcast(torch.ones(3 + rank), 0)  # broadcasts
+    elif CASE == "different_models":
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1 + rank))  # wraps
     elif CASE == "both_receive":
         dist.recv(torch.ones(1), 1 - rank)  # receives
     elif CASE == "crossed_groups":

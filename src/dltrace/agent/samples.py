@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from zlib import crc32
 
@@ -13,9 +13,15 @@ _MAX_LEAVES = 256
 _CHECKED_BYTES = 32 * 1024
 
 
+def _stored_items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """None for any other mapping, which may load or augment each value as it is read."""
+    value = vars(value).get("data") if isinstance(value, collections.UserDict) else value
+    return dict.items(value) if isinstance(value, dict) else None
+
+
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, Mapping):
-        value = list(itertools.islice(value.values(), _MAX_LEAVES))
+    if (items := _stored_items(value)) is not None:
+        value = [item for _, item in itertools.islice(items, _MAX_LEAVES)]
     if isinstance(value, (list, tuple)) and depth < 4:
         for item in value[:_MAX_LEAVES]:
             yield from _leaves(item, depth + 1)
@@ -40,8 +46,8 @@ def structure(value: Any, depth: int = 0) -> str:
     """What a collate function sees of a sample: containers, types and shapes."""
     if _is_array(value):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    if isinstance(value, Mapping) and depth < 3:
-        items = itertools.islice(value.items(), 12)
+    if (items := _stored_items(value)) is not None and depth < 3:
+        items = itertools.islice(items, 12)
         return "{" + ", ".join(sorted(f"{_key(key)}: {structure(item, depth + 1)}" for key, item in items)) + "}"
     if isinstance(value, (list, tuple)) and depth < 3:
         if len(value) > 6:

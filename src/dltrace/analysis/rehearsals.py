@@ -43,9 +43,12 @@ def siblings(worker: Process) -> list[Process]:
     return worker.epoch.workers if worker.spawn and worker.epoch else [worker]
 
 
+def verdicts(workers: list[Process]) -> Iterator[Verdict]:
+    return (each for worker in workers for journal in worker.rehearsals for each in _verdicts(journal, worker))
+
+
 def gravest(workers: list[Process]) -> Verdict | None:
-    verdicts = (each for worker in workers for journal in worker.rehearsals for each in _verdicts(journal, worker))
-    return max(verdicts, key=lambda verdict: _GRAVITY.get(verdict.effect, 0), default=None)
+    return max(verdicts(workers), key=lambda verdict: _GRAVITY.get(verdict.effect, 0), default=None)
 
 
 def unproven_suspect(worker: Process) -> events.Suspect | None:

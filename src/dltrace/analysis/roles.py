@@ -30,16 +30,24 @@ def link_workers(tops: list[Process], workers: list[Process]) -> list[Process]:
         if process.spawn is None and (process.role == "worker" or _failed_while_spawning(process)):
             ready, started = process.journal.last(events.WorkerReady), process.journal.last(events.Started)
             parent = trainers.get(ready.trainer if ready else started.parent if started else 0)
+            if process.role != "worker":
+                parent = parent or _starting_workers(tops, process)  # under forkserver, that is not its parent
             if process.role == "worker" or (parent and parent.epochs):
                 process.role, process.parent = "worker", parent
                 linked.append(process)
     return sorted(dict.fromkeys(linked), key=lambda worker: worker.started)
 
 
+def _starting_workers(tops: list[Process], child: Process) -> Process | None:
+    """The trainer whose `start()` never returned, as it could not write a large dataset to a child that had failed."""
+    waiting = (each for each in tops if each is not child and each.epoch and not each.epoch.batches)
+    return next((each for each in waiting if each.started < child.started and not _failed_while_spawning(each)), None)
+
+
 def _failed_while_spawning(process: Process) -> bool:
     """In a spawned process or the fork server, before its target ran."""
     functions = {frame.function for failure in process.failures for frame in failure.stack}
-    return bool(functions & {"spawn_main", "import_main_path"}) and "_bootstrap" not in functions
+    return bool(functions & {"spawn_main", "import_main_path", "_serve_one"}) and "_bootstrap" not in functions
 
 
 def _integer(environment: dict[str, str], *names: str) -> int | None:

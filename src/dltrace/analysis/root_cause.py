@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dltrace.analysis import endings, words
 from dltrace.analysis.findings import INFO, POSSIBLE, PROVEN, WARNING, Finding, in_stack
-from dltrace.analysis.rules import errors, garbage, hangs, job_signals, ranks, shared_files, stalls
+from dltrace.analysis.rules import errors, garbage, hangs, job_signals, ranks, shared_files, stalls, workers
 from dltrace.analysis.run import Run
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events, records
@@ -17,19 +17,22 @@ def root_cause(run: Run) -> Finding | None:
         return None
     trainers = run.last_attempt
     root = _cause(run, trainers, run.hang) or _unexplained(run)
-    root = shared_files.behind(root)
+    root = garbage.behind(shared_files.behind(root))
     root.evidence += _consequences(root, trainers)
     return root
 
 
 def proven_hang(run: Run) -> Finding | None:
     """A reason why a job that stands still can never go on."""
+    if all(each.uncaught or each.journal.events(events.Ended) for each in run.last_attempt):
+        return None  # it is on its way out, which can take seconds
     found = _blockage(run.last_attempt)
     return found if found and found.confidence == PROVEN else None
 
 
 def _blockage(trainers: list[Process]) -> Finding | None:
-    return hangs.lost_batch(trainers) or garbage.hung_worker(trainers) or ranks.divergence(trainers)
+    rules = (hangs.lost_batch, workers.blocked_start, garbage.hung_worker, ranks.divergence)
+    return next(filter(None, (rule(trainers) for rule in rules)), None)
 
 
 def _cause(run: Run, trainers: list[Process], hang: events.Stall | None) -> Finding | None:

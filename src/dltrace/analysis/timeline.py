@@ -183,7 +183,9 @@ class Process:
             return time.time() + self.node.shift
         cells = (self.journal.since(cell) or 0.0 for cell in records.TIME_CELLS)
         fetch = self.journal.last(records.Fetch)
-        return max(self.started, *cells, fetch.time + fetch.seconds if fetch else 0.0)
+        # A monitor that had missed it at its last look would have noted its end.
+        looks = (each.since(records.HEARTBEAT_SINCE) or 0.0 for each in self.node.monitors if self.journal.ticks)
+        return max(self.started, *cells, *looks, fetch.time + fetch.seconds if fetch else 0.0)
 
     @property
     def environment(self) -> dict[str, str]:

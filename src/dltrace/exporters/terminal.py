@@ -66,7 +66,7 @@ def print_finding(console: Console, finding: Finding, brief: bool = False) -> No
     if not brief:
         width = max((len(moment.text) for moment in finding.moments), default=0)
         for number, moment in enumerate(finding.moments):
-            ago = f"-{words.duration(max(1e-6, finding.time - moment.time))}"
+            ago = f"-{words.duration(finding.time - moment.time)}" if moment.time < finding.time else "0 s"
             rows.append(("" if number else "Before", f"{ago:>8}  {moment.text:{width}}  {moment.site or ''}".rstrip()))
         rows += [("" if number else "Why", line) for number, line in enumerate(finding.evidence)]
     places = finding.places[:1] if brief else finding.places

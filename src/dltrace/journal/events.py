@@ -269,6 +269,14 @@ class Unreduced(NamedTuple):
     is_certain: bool  # the reducer said so; otherwise these parameters merely have no gradient
 
 
+@_stored_in(NOTES)
+class GradientTime(NamedTuple):
+    """DDP's own timing of one backward pass, on the device, without the wait for other ranks."""
+
+    time: float
+    seconds: float
+
+
 @_stored_in(KEPT)
 class CudaDevice(NamedTuple):
     time: float

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from dltrace.analysis.run import Run
-from dltrace.frames import Frame, is_users
+from dltrace.frames import Frame, is_users, python_frame
 from dltrace.journal import events, records
 
 _BULK_BYTES_A_SECOND = 100_000
@@ -46,6 +46,7 @@ class WorkMeter:
     def __init__(self) -> None:
         self._usage: dict[int, _Usage] | None = None
         self._places: set[tuple[int, Frame]] = set()
+        self._loading: set[int] = set()
 
     def from_usage(self, run: Run) -> Work | None:
         """None at the first look."""
@@ -59,14 +60,20 @@ class WorkMeter:
             # A rank that is ahead may spin in a CUDA call, and that is waiting.
             is_ahead = journal.written(records.Collective) > fewest or journal.since(records.COLLECTIVE_SINCE)
             is_loading = journal.since(records.FETCH_SINCE)
-            if not (is_loading or (process in trainers and not is_ahead)):
+            is_starting = process.role == "worker" and process.stage in ("starting", "initialising")
+            if not (is_loading or is_starting or (process in trainers and not is_ahead)):
                 continue
+            if is_loading:
+                self._loading.add(process.pid)
             self._usage[process.pid] = usage = _usage(process.pid, workers)
             earlier = (before or {}).get(process.pid, usage)
             seconds, cpu, moved = (new - old for new, old in zip(usage, earlier, strict=True))
+            if found.is_certain:
+                continue
             if moved > _BULK_BYTES_A_SECOND * seconds:
-                found = Work(f"while {process.name} read or wrote much data", is_certain=True)
-            elif not (is_loading or found.is_certain):
+                # A dataset that retries one bad file for ever reads much data too.
+                found = Work(f"while {process.name} read or wrote much data", is_certain=not is_loading)
+            elif not is_loading:
                 if cpu > _BUSY_CPU_SHARE * seconds:
                     found = Work(f"while {process.name} computed")
                 elif moved and not journal.since(records.WAIT_SINCE):
@@ -78,8 +85,9 @@ class WorkMeter:
         if any(debugger in frame.file for stack in stacks.values() for frame in stack for debugger in _DEBUGGERS):
             return Work("in a debugger", is_certain=True)
         # Running inside a library, at a place where no earlier look found it: a compilation or an evaluation.
-        running = [(each.pid, stacks[each.pid]) for each in taken if each.state == "spinning" and each.pid in stacks]
-        places = {(pid, stack[0]) for pid, stack in running if not all(is_users(frame.file) for frame in stack)}
+        running = {each.pid for each in taken if each.state == "spinning"} - self._loading
+        innermost = ((pid, python_frame(stack)) for pid, stack in stacks.items() if pid in running)
+        places = {(pid, frame) for pid, frame in innermost if frame and not is_users(frame.file)}
         has_moved = bool(work.text and places - self._places)
         self._places |= places
         return work._replace(is_certain=True) if has_moved else work

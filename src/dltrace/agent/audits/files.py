@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from dltrace.agent import recorder, stacks
+from dltrace.agent.patching import shielded
 from dltrace.frames import Frame, users_frame
 from dltrace.journal import events
 
@@ -40,7 +41,7 @@ def descriptor_of(value: Any) -> int | None:
     if type(value) is int:
         return value
     if issubclass(type(value), (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # it may wrap no file, as a tar member does
             return int(value.fileno())
     return None
 
@@ -64,6 +65,7 @@ class SharedFiles:
         if self._holders and sys.getprofile() is None:
             sys.setprofile(self._on_call)
 
+    @shielded
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and function.__name__ in _READS:
             number = descriptor_of(function.__self__)

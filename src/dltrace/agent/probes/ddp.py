@@ -17,13 +17,17 @@ from dltrace.agent.probes import collectives, phases
 from dltrace.journal import events, records
 
 _REPORT_EVERY = 1.0
+_DDP_TIMES_FIRST = 10  # and then every hundredth pass
+_TIMING_EVERY = 10.0
 
 
 class _Wrapper:
     def __init__(self, ddp: Any) -> None:
         self.reference = weakref.ref(ddp)
         self.buckets = 1  # all-reduces in a complete backward pass
-        self.next_report = 0.0
+        self.next_report = self.next_timing = 0.0
+        self.passes_read = 0
+        self.timed = 0  # the pass that DDP had last timed
         self.position = (0, -1)  # of its last backward pass
 
 
@@ -124,8 +128,22 @@ def _before_backward() -> Callable[[], None] | None:
             if 0 <= count < wrapper.buckets and not (ddp.find_unused_parameters or ddp.static_graph):
                 _check_finished(wrapper, ddp)
             wrapper.buckets = max(wrapper.buckets, count)
+            if monotonic() >= wrapper.next_timing:
+                _record_timing(wrapper, ddp)
 
     return after_backward
+
+
+def _record_timing(wrapper: _Wrapper, ddp: Any) -> None:
+    """From the host, computing gradients cannot be told from waiting for them. DDP measures that anyway."""
+    now, previous = monotonic(), wrapper.timed
+    wrapper.next_timing, wrapper.passes_read = now + _TIMING_EVERY, wrapper.passes_read + 1
+    stats = ddp._get_ddp_logging_data()
+    wrapper.timed = stats.get("iteration", 0)
+    if wrapper.timed > max(previous, 1) and stats.get("backward_compute_time"):  # the first pass is a warm-up
+        recorder.journal.emit(events.GradientTime(now, stats["backward_compute_time"] / 1e9))
+    if wrapper.passes_read <= _DDP_TIMES_FIRST:
+        wrapper.next_timing = 0.0
 
 
 def _check_finished(wrapper: _Wrapper, ddp: Any) -> None:

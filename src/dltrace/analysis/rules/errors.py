@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dltrace.analysis import words
 from dltrace.analysis.findings import Finding, at, in_stack, loader_places
-from dltrace.analysis.rules import cuda, hangs, resources, signals, workers
+from dltrace.analysis.rules import cuda, hangs, mismatch, resources, signals, workers
 from dltrace.analysis.timeline import Process
 from dltrace.frames import is_users
 from dltrace.journal import events, records
@@ -55,6 +55,7 @@ def _classify(process: Process, failure: events.Failure) -> Finding:
         resources.explain,
         workers.unpicklable,
         hangs.loader_timeout,
+        mismatch.different_models,
         _sample_error,
     )
     for rule in rules:
@@ -80,10 +81,13 @@ def last_sample_error(trainer: Process) -> Finding | None:
 
 def own_exception(process: Process, failure: events.Failure) -> Finding:
     cause, innermost = failure.details.get("cause"), failure.stack[0] if failure.stack else None
+    fix = "This is the program's own error, not a worker's: start at the line that raised it."
+    if failure.where == "loader" and any(each.file.endswith("multiprocessing/queues.py") for each in failure.stack):
+        fix = "A batch could not be taken from a worker. Check that all it holds can be unpickled in the trainer."
     return Finding(
         "exception",
         f"{process.name} raised {words.error(failure)}",
-        "This is the program's own error, not a worker's: start at the line that raised it.",
+        fix,
         process,
         failure.time,
         evidence=[
@@ -98,6 +102,14 @@ def own_exception(process: Process, failure: events.Failure) -> Finding:
     )
 
 
+def _fails_on_everything(process: Process, failure: events.Failure) -> bool:
+    alike = [each for each in process.failures if (each.where, each.stack[:1]) == ("fetch", failure.stack[:1])]
+    at_first_sample = all(each.indices[:1] in ([], [each.sample]) for each in alike)
+    return (
+        process.role == "worker" and len(alike) > 1 and at_first_sample and not process.journal.count(records.FETCHES)
+    )
+
+
 def _sample_error(process: Process, failure: events.Failure) -> Finding | None:
     if failure.where not in _OF_A_SAMPLE:
         return None
@@ -109,6 +121,9 @@ def _sample_error(process: Process, failure: events.Failure) -> Finding | None:
     fix += "." if sample is None else f": dataset[{sample}]."
     if failure.where == "fetch":
         summary = f"loading {batch if sample is None else f'sample {sample}'} raised {failure.type} in {process.name}"
+        if _fails_on_everything(process, failure):
+            evidence.append("This worker failed in the same way on each batch that it tried")
+            fix = "Check this line, and what it needs: the fault is probably not in one sample."
     elif "odd" in details:
         which = f"item {details.get('position')} of {batch}" if sample is None else f"sample {sample}"
         summary = f"{which} is not shaped like the others, so {batch} could not be collated"

@@ -16,6 +16,7 @@ from dltrace.analysis.rehearsals import (
     gravest,
     siblings,
     unproven_suspect,
+    verdicts,
 )
 from dltrace.analysis.rules import hangs, signals
 from dltrace.analysis.run import Run
@@ -69,6 +70,25 @@ def hung_worker(trainers: list[Process]) -> Finding | None:
         found.time, found.batch = since, worker.batch_in_flight
         return found
     return None
+
+
+def behind(found: Finding) -> Finding:
+    """A file that a worker's finalizer deleted looks like a bad sample, or like the trainer's own error."""
+    trainer = found.process and (found.process.parent if found.process.role == "worker" else found.process)
+    if found.kind not in ("sample-error", "exception") or trainer is None:
+        return found
+    error = " ".join([found.summary, *found.evidence])
+    for verdict in verdicts(trainer.workers):
+        action, _, path = verdict.detail.partition(" ")
+        has_collected = any(each.journal.count(records.GC_FINISHED) for each in siblings(verdict.worker))
+        if (verdict.effect, action) == (ACTS, "deletes") and has_collected and f"'{path}" in error:
+            summary = f"a worker deleted {path} as it freed inherited garbage: {_what(verdict.worker, verdict)}"
+            cause = _finding(verdict.worker, verdict, summary)
+            cause.evidence += [found.summary, *found.evidence[:1]]
+            cause.confidence, cause.time = LIKELY, found.time
+            cause.fix = "Keep a reference to that object for as long as its files are needed."
+            return cause
+    return found
 
 
 def hazards(run: Run) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from dltrace.analysis.activity import activity, stack_of
 from dltrace.analysis.findings import LIKELY, Finding, at, in_stack, loader_places
 from dltrace.analysis.rules import resources
 from dltrace.analysis.timeline import Process
-from dltrace.frames import Frame, is_users, users_frame
+from dltrace.frames import Frame, is_users, python_frame, users_frame
 from dltrace.journal import events, records
 
 _NATIVE_POOLS = re.compile(r"^lib(gomp|iomp|omp|tbb|openblas)")
@@ -108,10 +108,10 @@ def loader_timeout(trainer: Process, failure: events.Failure) -> Finding | None:
 
 
 def _waits_for_thread(stack: list[Frame], taken: events.Stacks | None) -> bool:
-    python = [frame for frame in stack if frame.line > 0 and frame.file.endswith(".py")]
+    python = python_frame(stack)
     in_futex = bool(taken and "futex" in taken.waits_in)
     in_lock = any("acquire_lock" in frame.function or "sem_wait" in frame.function for frame in stack)
-    return in_futex or in_lock or bool(python and any(part in python[0].file for part in _WAITING_FILES))
+    return in_futex or in_lock or bool(python and any(part in python.file for part in _WAITING_FILES))
 
 
 def _describe_thread(thread: events.Thread) -> str:
@@ -126,7 +126,7 @@ def _stuck(worker: Process, time: float) -> Finding:
     state = taken.state if taken else ""
     if not state and len(cpu) > 1:
         state = "spinning" if cpu[-1].cpu_seconds - cpu[0].cpu_seconds > (cpu[-1].time - cpu[0].time) / 4 else "blocked"
-    inner = next((frame for frame in stack if frame.file.endswith(".py")), None)
+    inner = python_frame(stack)
     evidence = [
         {
             "blocked": "It is blocked, and uses no CPU"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dltrace.analysis import words
 from dltrace.analysis.collectives import Entry, Side, Split
-from dltrace.analysis.findings import Finding, at
+from dltrace.analysis.findings import Finding, at, in_stack
+from dltrace.analysis.timeline import Process
+from dltrace.journal import events
 
 
 def clash_evidence(split: Split) -> list[str]:
@@ -82,3 +84,21 @@ def _is_more_telling(entry: Entry, side: Side, rival: Entry, rival_side: Side) -
         return bool(_uses(owner, each)), not each.call.metric, each.call.site.line if each.call.site else 0
 
     return rank(entry, side) < rank(rival, rival_side)
+
+
+def different_models(trainer: Process, failure: events.Failure) -> Finding | None:
+    """DDP compares the ranks' parameters as it starts. A lost connection can surface there too."""
+    if not failure.stack or failure.stack[0].function != "_verify_param_shape_across_processes":
+        return None
+    if "RuntimeError" not in failure.types or "param" not in failure.message:
+        return None
+    return Finding(
+        "collective-mismatch",
+        "the ranks gave DistributedDataParallel models whose parameters differ",
+        "Build the same model on every rank: check sizes that come from a rank's own data, such as a vocabulary.",
+        trainer,
+        failure.time,
+        evidence=[words.error(failure)],
+        places=in_stack("wrapped here", failure.stack),
+        blames_rank=False,
+    )

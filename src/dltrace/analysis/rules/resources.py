@@ -8,6 +8,7 @@ import math
 from dltrace.analysis import words
 from dltrace.analysis.findings import LIKELY, PROVEN, Finding, at, in_stack, loader_places
 from dltrace.analysis.timeline import Process
+from dltrace.frames import Frame, users_frame
 from dltrace.journal import events, records
 
 _SHARING_FUNCTIONS = {
@@ -33,6 +34,16 @@ def _batches_in_flight(process: Process) -> int:
     loader = process.loader
     # Each worker's prefetched batches, the one in the loop's hands, and the one that it is about to let go.
     return loader.workers * (loader.settings.get("prefetch_factor") or 2) + 2 if loader else 2
+
+
+def _open_iterators(trainer: Process, time: float) -> int:
+    return len({each.spawn.epoch for each in trainer.workers if each.spawn and each.last_seen >= time})
+
+
+def _first_refused(worker: Process) -> list[Frame]:
+    """Where the dataset itself ran out. A leak there often shows first on a thread of torch's."""
+    refused = (each.stack for each in worker.failures if each.errno == errno.EMFILE and users_frame(each.stack))
+    return next(refused, [])
 
 
 def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
@@ -61,6 +72,9 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
             0, f"Each tensor of a batch in flight takes a descriptor, and the limit is {held.descriptor_limit}"
         )
         fix = "Stack small tensors into a few large ones in collate_fn, or raise `ulimit -n`."
+    elif held and held.commonest_descriptor == "pipe" and (iterators := _open_iterators(process, failure.time)) > 2:
+        evidence.insert(0, f"{iterators} iterators still had their workers, and each worker takes several pipes")
+        fix = "Drop each iterator when you are done with it, and reuse one loader instead of keeping many."
     elif held:
         evidence.insert(
             0,
@@ -74,7 +88,9 @@ def _descriptors(process: Process, failure: events.Failure) -> Finding | None:
         process,
         failure.time,
         evidence=evidence,
-        places=in_stack("failed here", failure.stack) + at("dataset", dataset) + loader_places(process),
+        places=(in_stack("failed here", failure.stack) or in_stack("failed here", _first_refused(process)))
+        + at("dataset", dataset)
+        + loader_places(process),
         batch=failure.batch,
     )
 
@@ -136,9 +152,8 @@ def _shm_full(process: Process, capacity: int, batch_bytes: int, time: float, ba
         summary = f"/dev/shm ({words.size(capacity)}) filled up with batches that the program kept"
         evidence.append(f"The loader itself needs only {words.size(needed)}" if needed else "")
         evidence.append(f"The trainer had received {words.count(trainer.journal.count(records.STEPS), 'batch')}")
-        evidence.append(
-            f"It held {kept} tensors in shared memory" if kept > in_flight else "Or another program fills it"
-        )
+        unseen = "If the program keeps no batch, another program fills /dev/shm"
+        evidence.append(f"It held {kept} tensors in shared memory" if kept > in_flight else unseen)
         fix = (
             "A batch stays in /dev/shm while any of its tensors, or a view of one, lives. "
             "Keep `tensor.clone()` instead."

@@ -27,7 +27,9 @@ _SIGNAL_FIXES: dict[int, str] = {
     Signal.SIGINT: "Nothing to fix if that was you.",
     Signal.SIGHUP: "Its terminal closed. Start long runs under tmux, nohup or a scheduler.",
     Signal.SIGXCPU: "Raise the CPU time limit (`ulimit -t`).",
+    Signal.SIGALRM: "A timer probably ran out: cancel each `signal.alarm`, or give it a handler that raises.",
 }
+_FROM_THE_KERNEL = (Signal.SIGALRM, Signal.SIGPIPE, Signal.SIGXCPU, Signal.SIGXFSZ)
 
 
 class Sender(NamedTuple):
@@ -93,10 +95,10 @@ def _external_signal(process: Process, number: int, sender: Sender | None) -> Fi
             if kernel_kills.can_be_ruled_out(process)
             else "No out-of-memory counter could be read, so the kernel cannot be ruled out: see `dmesg`"
         )
+    source = "" if sender or number in _FROM_THE_KERNEL else " from outside"
     return Finding(
         "external-signal",
-        f"{process.name} got {words.signal_name(number)}{'' if sender else ' from outside'} "
-        f"while {activity(process).text}",
+        f"{process.name} got {words.signal_name(number)}{source} while {activity(process).text}",
         fix,
         process,
         sender.sent.time if sender else process.last_seen,

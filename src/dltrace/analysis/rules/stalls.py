@@ -10,7 +10,7 @@ from dltrace.analysis.findings import INFO, POSSIBLE, Finding, at, in_stack, loa
 from dltrace.analysis.rules import hangs
 from dltrace.analysis.run import Run
 from dltrace.analysis.timeline import Process
-from dltrace.frames import is_users, users_frame
+from dltrace.frames import is_users, python_frame, users_frame
 from dltrace.journal import events, records
 
 
@@ -34,24 +34,35 @@ def _stall(trainers: list[Process], stall: events.Stall, until: float, stacks_si
     groups = sorted(by_activity.items(), key=lambda item: trainer not in item[1])
     is_alone = bool(groups) and (len(groups) > 1 or len(trainers) == 1) and len(groups[0][1]) == 1
     stack = stack_of(trainer, stacks_since) if trainer else []
-    inner = next((frame for frame in stack if frame.file.endswith(".py")), None)
     evidence = [
-        f"{group[0].name if len(group) == 1 else words.ranks(e.rank for e in group)}: {text}"
+        f"{group[0].name} is {text}" if len(group) == 1 else f"{words.ranks(e.rank for e in group)} are {text}"
         for text, group in groups[:4]
     ]
-    if trainer and trainer.stacks:
+    places = in_stack("stalled here", stack)
+    fix = "Check what this line waits for. If such a pause is normal here, raise --hang-after."
+    if trainer and (taken := trainer.stacks):
+        inner = python_frame(stack)
         within = f", within {words.library_call(inner)}" if inner and not is_users(inner.file) else ""
-        evidence.append(f"{trainer.name} is {trainer.stacks.state}{within}")
+        evidence.append(f"The main thread of {trainer.name} is {taken.state}{within}")
+        others = [(thread.name, frame) for thread in taken.threads[1:] if (frame := users_frame(thread.stack))]
+        for name, frame in others[:2]:
+            evidence.append(f"Its thread '{name}' is in {frame.function}() at {frame}")
+            places += at("another thread is here", frame)
+        if inner and inner.file.endswith("/threading.py") and inner.function == "_shutdown":
+            evidence.append("The script has ended, and Python waits for its other threads")
+            fix = "Stop that thread at the end of the script, or start it with daemon=True."
+        elif taken.state == "spinning":
+            fix = "Check why this code does not end. If it rightly takes this long, raise --hang-after."
     who = trainer.name if trainer and is_alone else "the job"
     return Finding(
         "stall",
         f"{who} has made no progress for {words.duration(max(0, until - stall.since))}",
-        "Check what this line waits for. If such a pause is normal here, raise --hang-after.",
+        fix,
         trainer,
         stall.time,
         confidence=POSSIBLE,
         evidence=evidence,
-        places=in_stack("stalled here", stack) or (loader_places(trainer) if trainer else []),
+        places=places or (loader_places(trainer) if trainer else []),
         batch=trainer.batch_in_flight if trainer else None,
         sample=trainer.sample_in_flight if trainer else None,
         blames_rank=is_alone,
@@ -95,7 +106,8 @@ def ended_stalls(run: Run) -> Iterator[Finding]:
         ends = [each.time for each in node.events(events.StallEnd)]
         for stall in node.events(events.Stall):
             end = next((time for time in ends if time > stall.time), None)
-            if end or stall.busy or run.outcome == "ok":
+            became_the_hang = run.outcome == "hung" and run.hang and run.hang.since == stall.since
+            if (end or stall.busy or run.outcome == "ok") and not became_the_hang:
                 pauses.append(((end or run.last_seen) - stall.since, stall, node))
     if not pauses:
         return

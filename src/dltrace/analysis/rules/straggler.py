@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dltrace.analysis import words
-from dltrace.analysis.findings import LIKELY, WARNING, Finding, at
+from dltrace.analysis.findings import LIKELY, WARNING, Finding, Place, at
 from dltrace.analysis.profile import recent_window
 from dltrace.analysis.rules.input_bound import hot_lines, input_bound
 from dltrace.analysis.run import Run
@@ -16,55 +17,87 @@ from dltrace.journal import events, records
 
 def straggler_or_input_bound(run: Run) -> Iterator[Finding]:
     """A rank whose data alone is slow has both faults, and the first says more."""
-    found = _straggler(run.last_attempt)
+    ranks = [each for each in run.last_attempt if each.rank is not None]
+    ranks = [each for each in ranks if each.journal.written(records.Collective) >= 10]
+    found = _straggler(ranks) if len(ranks) > 1 else None
     yield from [found] if found else input_bound(run.last_attempt)
 
 
-def _straggler(trainers: list[Process]) -> Finding | None:
-    """In each step, the rank that comes last waits least for the others."""
-    ranked = [each for each in trainers if each.rank is not None and each.journal.written(records.Collective) >= 10]
-    if len(ranked) < 2:
-        return None
-    window = recent_window(len(ranked))
-    timed = {trainer: trainer.journal.tail(records.Phases, window) for trainer in ranked}
-    # On a GPU the host waits for other ranks wherever it next synchronises, so only data waits are surely its own.
-    on_gpu = any(trainer.journal.events(events.CudaDevice) for trainer in ranked[:1])
-    own, waits, totals = {}, {}, []
-    for trainer, phases in timed.items():
-        phases = [each for each in phases if each.backward or each.collective]
-        if len(phases) < 8:
+def _straggler(ranks: list[Process]) -> Finding | None:
+    timed = {}
+    for trainer in ranks:
+        phases = trainer.journal.tail(records.Phases, recent_window(len(ranks)))
+        timed[trainer] = [each for each in phases if each.backward or each.collective]
+        if len(timed[trainer]) < 8:
             return None
-        waits[trainer] = _typical([each.wait for each in phases])
-        own[trainer] = (
-            waits[trainer] if on_gpu else _typical([each.total - each.backward - each.collective for each in phases])
-        )
-        totals.append(_typical([each.total for each in phases]))
-    slow = max(own, key=lambda trainer: own[trainer])
-    others = [trainer for trainer in ranked if trainer is not slow]
-    usual, step = statistics.median(own[each] for each in others), statistics.median(totals)
-    late, steps = own[slow] - usual, slow.journal.count(records.STEPS)
-    if late < max(0.3 * step, 0.008) or own[slow] < 2 * usual or late * steps < 1:
+    step = statistics.median(_typical([each.total for each in phases]) for phases in timed.values())
+    return _late_to_arrive(timed, step) or _slow_gradients(ranks, step)
+
+
+class _Lag(NamedTuple):
+    rank: Process
+    own: float
+    usual: float
+    step: float
+
+    @property
+    def seconds(self) -> float:
+        return self.own - self.usual
+
+
+def _lag(times: dict[Process, float], step: float) -> _Lag | None:
+    """The slowest rank, if it costs the job much."""
+    slow = max(times, key=lambda trainer: times[trainer])
+    lag = _Lag(slow, times[slow], statistics.median(times[each] for each in times if each is not slow), step)
+    is_much = lag.seconds >= max(0.3 * step, 0.008) and lag.seconds * slow.journal.count(records.STEPS) >= 1
+    return lag if is_much and lag.own >= 2 * lag.usual else None
+
+
+def _late_to_arrive(timed: dict[Process, list[records.Phases]], step: float) -> Finding | None:
+    """In each step, the rank that comes last waits least for the others."""
+    waits = {trainer: _typical([each.wait for each in phases]) for trainer, phases in timed.items()}
+    own = {
+        trainer: _typical([each.total - each.backward - each.collective for each in phases])
+        for trainer, phases in timed.items()
+    }
+    # On a GPU the host waits for other ranks wherever it next synchronises, so only data waits are surely its own.
+    on_gpu = bool(next(iter(timed)).journal.events(events.CudaDevice))
+    if not (lag := _lag(waits if on_gpu else own, step)):
         return None
-    in_data = waits[slow] - statistics.median(waits[each] for each in others) > late / 2
+    slow, doing = lag.rank, "waiting for data" if on_gpu else "on its own"
+    if waits[slow] - statistics.median(waits[each] for each in waits if each is not slow) <= lag.seconds / 2:
+        fix = "Look for work that only this rank does, such as logging, and check its host for a busy CPU."
+        return _finding(lag, doing, fix, ["The difference is in its own code, not in loading data"], [])
     loader = slow.loaders.get(statistics.mode(each.loader for each in timed[slow]))
-    evidence, places = hot_lines(slow, loader) if in_data and loader else ([], [])
+    evidence, places = hot_lines(slow, loader) if loader else ([], [])
+    fix = "Balance the samples between ranks by their cost, and check that rank's storage and workers."
+    return _finding(lag, doing, fix, ["The difference is in loading data", *evidence], places)
+
+
+def _slow_gradients(ranks: list[Process], step: float) -> Finding | None:
+    times = {}
+    for trainer in ranks:
+        measured = trainer.journal.events(events.GradientTime)[-20:]
+        if len(measured) < 5:
+            return None
+        times[trainer] = statistics.median(each.seconds for each in measured)
+    if not (lag := _lag(times, step)):
+        return None
+    fix = "Check whether its device is throttled or shared, and whether its batches are larger than the others'."
+    return _finding(lag, "computing gradients", fix, ["DDP measured that, on the model's device"], [])
+
+
+def _finding(lag: _Lag, doing: str, fix: str, evidence: list[str], places: list[Place]) -> Finding:
+    slow, (own, usual, late, step) = lag.rank, map(words.duration, (lag.own, lag.usual, lag.seconds, lag.step))
     return Finding(
         "straggler",
-        f"{slow.name} holds the other ranks up by {words.duration(late)} in each step of {words.duration(step)}",
-        "Balance the samples between ranks by their cost, and check that rank's storage and workers."
-        if in_data
-        else "Look for work that only this rank does, such as logging, and check its host for a busy CPU.",
+        f"{slow.name} holds the other ranks up by {late} in each step of {step}",
+        fix,
         slow,
         slow.last_seen,
         WARNING,
         LIKELY,
-        evidence=[
-            f"It spends {words.duration(own[slow])} of a step "
-            f"{'waiting for data' if on_gpu else 'on its own'}, and the others {words.duration(usual)}",
-            f"The difference is {'in loading data' if in_data else 'in its own code, not in loading data'}, "
-            f"on {slow.node.name}",
-            *evidence,
-        ],
+        evidence=[f"On {slow.node.name}, it spends {own} of a step {doing}, and the others {usual}", *evidence],
         places=places + at("iterated here", slow.epoch.start.site if slow.epoch else None),
     )
 

@@ -7,7 +7,7 @@ from dltrace.analysis.activity import activity
 from dltrace.analysis.findings import LIKELY, PROVEN, Finding, at, in_stack, loader_places
 from dltrace.analysis.rules import resources, signals
 from dltrace.analysis.timeline import Process
-from dltrace.journal import events
+from dltrace.journal import events, records
 
 
 def has_died(worker: Process) -> bool:
@@ -80,6 +80,17 @@ def startup(worker: Process, failure: events.Failure | None) -> Finding:
         evidence=evidence,
         places=in_stack("raised here", failure.stack if failure else []) + loader_places(worker),
     )
+
+
+def blocked_start(trainers: list[Process]) -> Finding | None:
+    """`start()` waits for ever to write a large dataset to a spawned worker that has failed already."""
+    for trainer in (each for each in trainers if each.journal.since(records.WAIT_SINCE)):
+        for worker in trainer.workers:
+            if not worker.spawn and worker.uncaught and trainer.epoch and worker.started > trainer.epoch.start.time:
+                found = startup(worker, worker.uncaught)
+                found.evidence.append(words.sentence(f"{trainer.name} still waits to send it the dataset"))
+                return found
+    return None
 
 
 def unpicklable(trainer: Process, failure: events.Failure) -> Finding | None:
