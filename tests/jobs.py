@@ -12,7 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from dltrace.analysis.diagnosis import diagnose
 from dltrace.analysis.loading import load_run
+from dltrace.exporters import json_report
 
 SCRIPTS = Path(__file__).parent / "scripts"
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -83,9 +85,9 @@ class Workspace:
         return self.run([*DLTRACE, *words], **options)
 
     def report(self, *runs):
-        result = self.dltrace("report", *runs, "--json")
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
+        """What `dltrace report --json` prints, without the time that another process takes."""
+        run = load_run([self.folder / each for each in runs] or [self.runs])
+        return json.loads(json.dumps(json_report.report(diagnose(run))))
 
     def timeline(self):
         return load_run([self.runs])

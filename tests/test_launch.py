@@ -1,5 +1,6 @@
 """The ways in, and the command line's errors."""
 
+import json
 import os
 import shlex
 import sys
@@ -16,7 +17,9 @@ def test_the_exports_of_dltrace_env_trace_later_processes(workspace):
     exports = shlex.join([*DLTRACE, "env", "--dir", "my runs"])
     result = workspace.run(["sh", "-c", f'eval "$({exports})"; cd /; {shlex.join([sys.executable, *CRASH])}'])
     assert "[native-crash" in result.stderr
-    check_cause(workspace.report("my runs"), CRASH[0], "native-crash", "crashes")
+    printed = workspace.dltrace("report", "my runs", "--json")
+    assert printed.returncode == 0
+    check_cause(json.loads(printed.stdout), CRASH[0], "native-crash", "crashes")
 
 
 def test_import_auto_in_a_sitecustomize_of_ones_own(workspace):

@@ -15,6 +15,7 @@ import sys
 import tarfile
 import threading
 import warnings
+import weakref
 from collections.abc import Mapping
 
 import numpy as np
@@ -100,7 +101,9 @@ class Locking(Noisy):
 
 
 class Lazy(Mapping):
-    """A sample that draws its value whenever that is read."""
+    """A sample that draws a number whenever it is looked at."""
+
+    dtype, shape = "float", property(lambda self: [random.random()])
 
     def __getitem__(self, key):
         return random.random()
@@ -188,6 +191,12 @@ def iterators():
     del iterator
     show("dropped", worker.is_running())
     gc.enable()
+
+    for workers in (0, 1):
+        alive = weakref.WeakSet()
+        keys = (alive.add(key := Noisy()) or key for _ in range(40))  # a sampler may yield data
+        loader = DataLoader(Keyed(), None, sampler=keys, num_workers=workers)
+        show("few keys kept", max(len(alive) for _ in loader) < 10)
 
     iterator = iter(DataLoader(Failing()))
     for _ in range(5):

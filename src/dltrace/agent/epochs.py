@@ -16,9 +16,19 @@ from dltrace.agent import recorder, stacks
 from dltrace.agent.loaders import Known
 from dltrace.agent.patching import shielded
 from dltrace.journal import events, records
+from dltrace.journal.records import INDEX_CELLS
 
 _REMEMBERED_BATCHES = 256
 _epoch_ids = itertools.count(1)
+
+
+def keepable(request: Any) -> list[Any]:
+    """The first indices of a sampler's request. Anything else that it yields may be data, and large."""
+    indices = request[:INDEX_CELLS] if type(request) is list else [request]
+    first = indices[0] if indices else None
+    return (
+        indices if type(first) is int or (hasattr(type(first), "__index__") and not getattr(first, "ndim", 0)) else []
+    )
 
 
 class Epoch:
@@ -29,7 +39,7 @@ class Epoch:
         self.id, self.number = next(_epoch_ids), loader.epochs
         self.pids: list[int] = previous.pids if previous else []
         self.batches, self.waited, self.has_ended = 0, 0.0, False
-        self.requested: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED_BATCHES)
+        self.requested: collections.deque[list[Any]] = collections.deque(maxlen=_REMEMBERED_BATCHES)
         self.requests = 0
         self.rehearse = False
         self.write_step = self.journal.rings[records.Step]
@@ -48,10 +58,9 @@ class Epoch:
         back = batch - (self.requests or self.batches)  # without workers, no request is ahead
         if not -len(self.requested) <= back < 0:
             return []
-        indices = self.requested[back]
         try:
-            return [operator.index(each) for each in (indices[:256] if isinstance(indices, list) else [indices])]
-        except TypeError:  # keys of another kind may be data
+            return [operator.index(each) for each in self.requested[back]]
+        except TypeError:  # a sampler may mix integers with other keys
             return []
 
     @shielded

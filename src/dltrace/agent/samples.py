@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from zlib import crc32
@@ -30,11 +31,13 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+    """By its class. Another object's `shape` may be a property that loads or draws something."""
+    numpy = sys.modules.get("numpy")
+    return _is_tensor(value) or (numpy is not None and issubclass(type(value), (numpy.ndarray, numpy.generic)))
 
 
 def _is_tensor(value: Any) -> bool:
-    return hasattr(type(value), "data_ptr") and hasattr(type(value), "is_cuda")
+    return issubclass(type(value), sys.modules["torch"].Tensor)
 
 
 def size_in_bytes(batch: Any) -> int:

@@ -103,6 +103,7 @@ def _profile(
             startups.append(step.time - epoch.start.time)
         previous[step.epoch] = step
 
+    timed = timed[1:] or timed  # the first is a warm-up, and would weigh far more among the few that are timed
     phases = {name: [getattr(each, name) for each in timed] for name in PHASES[1:-1]}
     phases["rest"] = [max(0.0, each.total - sum(getattr(each, name) for name in PHASES[:-1])) for each in timed]
     spreads = {name: Spread.of(waits if name == "wait" else phases[name]) for name in PHASES}

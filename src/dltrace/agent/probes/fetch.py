@@ -13,6 +13,7 @@ from typing import Any
 from dltrace.agent import failures, recorder, samples, stacks
 from dltrace.agent.audits import holdings
 from dltrace.agent.audits.first_batches import Audit
+from dltrace.agent.epochs import keepable
 from dltrace.agent.patching import Function, absorb, hide_frame, patch, shielded
 from dltrace.journal import records
 from dltrace.journal.records import (
@@ -48,7 +49,7 @@ class _Plan:
         forwards_lookups = hasattr(type(dataset), "__getattr__") or "__getitems__" in getattr(dataset, "__dict__", ())
         self.is_one_by_one = not (batched or (forwards_lookups and getattr(dataset, "__getitems__", None)))
         self.is_plain = self.is_map and self.is_one_by_one and self.subset is None and fetcher.auto_collation
-        self.requested: collections.deque[Any] = collections.deque(maxlen=0)
+        self.requested: collections.deque[list[Any]] = collections.deque(maxlen=0)
         self.slowest, self.slowest_seconds = -1, 0.0
         self.audit = Audit.if_due(fetcher)
 
@@ -59,7 +60,7 @@ def install(module: Any) -> None:
 
 
 @shielded
-def keep_requests(fetcher: Any, requested: collections.deque[Any]) -> None:
+def keep_requests(fetcher: Any, requested: collections.deque[list[Any]]) -> None:
     """Have a trainer's own fetcher note the indices of each batch."""
     fetcher._dltrace = _Plan(fetcher)
     fetcher._dltrace.requested = requested
@@ -114,10 +115,11 @@ def _wrap_fetch(original: Function) -> Function:
         try:
             if (plan := getattr(fetcher, "_dltrace", None)) is None:
                 plan = fetcher._dltrace = _Plan(fetcher)
-            plan.requested.append(indices)
             if plan.is_plain and not plan.audit and type(indices) is list and indices and type(indices[0]) is int:
+                plan.requested.append(indices[:INDEX_CELLS])
                 given = _one_by_one(indices, indices, cells, plan)
             else:
+                plan.requested.append(keepable(indices))
                 given = _prepare(fetcher, indices, plan)
         except Exception as error:
             absorb(error)

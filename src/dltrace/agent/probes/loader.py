@@ -113,7 +113,7 @@ def _wrap_next_index(original: Function) -> Function:
             hide_frame(error)
             raise
         if (epoch := getattr(iterator, "_dltrace", None)) is not None:
-            epoch.requested.append(indices)
+            epoch.requested.append(epochs.keepable(indices))
             epoch.requests += 1
         return indices
 

@@ -83,7 +83,7 @@ def refused(process: Process, refusal: events.CudaOutOfMemory) -> Finding:
         )
         evidence += _other_processes(process, refusal.time)
     elif grown > refusal.allocated / 4 and refusal.requested < capacity / 2:
-        cause = "a leak: memory grew with every step"
+        cause = "a leak that grew with every step"
         fix = "Do not keep GPU tensors from step to step: store `.item()` or `.detach().cpu()` instead."
         evidence.append(f"It grew by {words.size(grown)}" + (f" over {words.count(steps, 'batch')}" if steps else ""))
         places = owners + places
