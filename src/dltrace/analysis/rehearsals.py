@@ -22,6 +22,7 @@ class Verdict(NamedTuple):
     suspect: events.Suspect | None
     detail: str
     worker: Process
+    is_rehearsed: bool = True  # false where a real worker showed it
 
 
 def _verdicts(journal: Journal, worker: Process) -> Iterator[Verdict]:
@@ -51,10 +52,11 @@ def gravest(workers: list[Process]) -> Verdict | None:
     return max(verdicts(workers), key=lambda verdict: _GRAVITY.get(verdict.effect, 0), default=None)
 
 
-def unproven_suspect(worker: Process) -> events.Suspect | None:
+def unproven_suspect(worker: Process, finalizer: str = "") -> events.Suspect | None:
     journals = [journal for each in siblings(worker) for journal in (each.journal, *each.rehearsals)]
     suspects = [
         suspect for journal in journals for found in journal.events(events.Garbage) for suspect in found.suspects
     ]
-    usual = (each for name in _USUAL_SUSPECTS for each in suspects if name in each.description)
-    return next(usual, suspects[0] if suspects else None)
+    named = [each for each in suspects if finalizer.startswith(f"{each.type}.")]
+    usual = [each for name in _USUAL_SUSPECTS for each in suspects if name in each.description]
+    return next(iter(named + usual + suspects), None)

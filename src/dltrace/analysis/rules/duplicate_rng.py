@@ -6,7 +6,7 @@ import collections
 import itertools
 from collections.abc import Iterator
 
-from dltrace.analysis.findings import WARNING, Finding, at, loader_places
+from dltrace.analysis.findings import LIKELY, PROVEN, WARNING, Finding, at, loader_places
 from dltrace.analysis.run import Run
 from dltrace.analysis.timeline import Process
 from dltrace.journal import events
@@ -33,6 +33,7 @@ def _is_sharding(worker: Process, first: events.GeneratorUse, second: events.Gen
 
 def _finding(worker: Process, use: events.GeneratorUse) -> Finding:
     loader, is_global = worker.loader, use.holder in ("random", "numpy.random", "torch.default_generator")
+    may_be_meant = bool(loader and loader.iterable)
     return Finding(
         "duplicate-rng",
         f"workers draw the same random numbers from {use.holder}",
@@ -41,11 +42,13 @@ def _finding(worker: Process, use: events.GeneratorUse) -> Finding:
         worker,
         use.time,
         WARNING,
+        LIKELY if may_be_meant else PROVEN,
         evidence=[
             f"The {use.type} had the same state in two workers, and each of their first batches drew from it",
             "Something seeds it with one value in every worker"
             if is_global
             else "torch reseeds only the global generators in a worker, and not this copy",
+            "That is harmless only if each worker shuffles alike and then takes its share" if may_be_meant else "",
         ],
         places=at("dataset", loader and loader.dataset_site) + loader_places(worker),
         blames_rank=False,

@@ -98,8 +98,8 @@ def hazards(run: Run) -> Iterator[Finding]:
         verdict = gravest(trainer.workers)
         if strays and not (verdict and verdict.effect != ACTS):
             worker, stray = strays[0]
-            if suspect := unproven_suspect(worker):
-                verdict = Verdict(RAISES, suspect, stray.error, worker)
+            if suspect := unproven_suspect(worker, stray.name):
+                verdict = Verdict(RAISES, suspect, stray.error, worker, is_rehearsed=False)
         if verdict:
             yield _hazard(verdict, bool(strays), bool(trainer.node.info.settings.get("guard")))
 
@@ -116,7 +116,7 @@ def _hazard(verdict: Verdict, has_happened: bool, is_guarded: bool) -> Finding:
     if is_guarded:
         found.fix = found.fix.replace(", or run with --guard", " to be safe without the guard")
     elif has_happened and verdict.effect == RAISES:
-        found.evidence.append("A worker did run it")
+        found.evidence += ["A worker did run it"] if verdict.is_rehearsed else []
     elif verdict.effect == ACTS:
         # The trainer would have done the same to its garbage, only later. It is harm once several processes do it.
         has_run = any(each.journal.count(records.GC_FINISHED) > 2 for each in siblings(worker))
@@ -175,6 +175,7 @@ def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
         RAISES: f"ran its finalizer, which raised {verdict.detail}",
         ACTS: f"ran its finalizer, which {verdict.detail}",
     }.get(verdict.effect)
+    witness = "A throw-away copy of the worker" if verdict.is_rehearsed else worker.name
     held = ""
     if suspect:
         held = f"Held by a reference cycle: {' -> '.join([*suspect.chain, suspect.type])}"
@@ -182,7 +183,7 @@ def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
     evidence = [
         held,
         *_why(worker, verdict),
-        f"A throw-away copy of the worker {outcome}" if outcome else "No rehearsal confirmed which object it was",
+        f"{witness} {outcome}" if outcome else "No rehearsal confirmed which object it was",
     ]
     site = fork.site if fork else None
     places = at("forked here", site) + at("held here", suspect and suspect.site) + loader_places(worker)
@@ -192,7 +193,7 @@ def _finding(worker: Process, verdict: Verdict, summary: str) -> Finding:
         f"Call gc.collect() before {site or 'the loader is iterated'}, or run with --guard. "
         "To end it for good, break the cycle.",
         worker,
-        confidence=PROVEN if outcome else LIKELY,
+        confidence=PROVEN if outcome and verdict.is_rehearsed else LIKELY,
         evidence=evidence,
         places=places,
     )
