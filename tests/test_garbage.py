@@ -71,6 +71,19 @@ def test_a_rehearsal_cannot_touch_anything_outside_itself(workspace):
     assert job.communicate("\n")[0] == "True 0.0 ['dltrace', 'log', 'scratch'] 0\n"
 
 
+def test_a_rehearsal_leaves_no_zombie_in_a_persistent_worker(workspace):
+    script = workspace.script("""
+        import psutil
+        from torch.utils.data import DataLoader
+        loader = DataLoader(range(2), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+        list(loader)
+        while psutil.Process(loader._iterator._workers[0].pid).children():
+            list(loader)
+    """)
+    assert workspace.dltrace(script).returncode == 0
+    assert workspace.timeline().trainers[0].workers[0].rehearsals
+
+
 def test_a_huge_heap_is_skipped_and_the_report_says_so(workspace):
     script = workspace.script("""
         import gc

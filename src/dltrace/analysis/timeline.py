@@ -184,7 +184,8 @@ class Process:
         cells = (self.journal.since(cell) or 0.0 for cell in records.TIME_CELLS)
         fetch = self.journal.last(records.Fetch)
         # A monitor that had missed it at its last look would have noted its end.
-        looks = (each.since(records.HEARTBEAT_SINCE) or 0.0 for each in self.node.monitors if self.journal.ticks)
+        is_watched = self.journal.ticks and not self.journal.events(events.Ended)
+        looks = (each.since(records.HEARTBEAT_SINCE) or 0.0 for each in self.node.monitors if is_watched)
         return max(self.started, *cells, *looks, fetch.time + fetch.seconds if fetch else 0.0)
 
     @property

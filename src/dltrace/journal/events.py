@@ -274,6 +274,7 @@ class GradientTime(NamedTuple):
     """DDP's own timing of one backward pass, on the device, without the wait for other ranks."""
 
     time: float
+    model: int  # counts the process's DDP wrappers
     seconds: float
 
 

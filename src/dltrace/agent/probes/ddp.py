@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import weakref
@@ -18,12 +19,12 @@ from dltrace.journal import events, records
 
 _REPORT_EVERY = 1.0
 _DDP_TIMES_FIRST = 10  # and then every hundredth pass
-_TIMING_EVERY = 10.0
+_TIMING_PAUSE, _PAUSE_GROWTH = 5.0, 1.05  # so that a week leaves under 200 events
 
 
 class _Wrapper:
     def __init__(self, ddp: Any) -> None:
-        self.reference = weakref.ref(ddp)
+        self.reference, self.number = weakref.ref(ddp), next(_numbers)
         self.buckets = 1  # all-reduces in a complete backward pass
         self.next_report = self.next_timing = 0.0
         self.passes_read = 0
@@ -31,6 +32,7 @@ class _Wrapper:
         self.position = (0, -1)  # of its last backward pass
 
 
+_numbers = itertools.count()
 _wrappers: weakref.WeakKeyDictionary[Any, _Wrapper] = weakref.WeakKeyDictionary()  # by reducer
 _pending: dict[int, _Wrapper] = {}
 
@@ -137,13 +139,13 @@ def _before_backward() -> Callable[[], None] | None:
 def _record_timing(wrapper: _Wrapper, ddp: Any) -> None:
     """From the host, computing gradients cannot be told from waiting for them. DDP measures that anyway."""
     now, previous = monotonic(), wrapper.timed
-    wrapper.next_timing, wrapper.passes_read = now + _TIMING_EVERY, wrapper.passes_read + 1
+    wrapper.passes_read += 1
+    if wrapper.passes_read > _DDP_TIMES_FIRST:
+        wrapper.next_timing = now + _TIMING_PAUSE * _PAUSE_GROWTH**wrapper.passes_read
     stats = ddp._get_ddp_logging_data()
     wrapper.timed = stats.get("iteration", 0)
     if wrapper.timed > max(previous, 1) and stats.get("backward_compute_time"):  # the first pass is a warm-up
-        recorder.journal.emit(events.GradientTime(now, stats["backward_compute_time"] / 1e9))
-    if wrapper.passes_read <= _DDP_TIMES_FIRST:
-        wrapper.next_timing = 0.0
+        recorder.journal.emit(events.GradientTime(now, wrapper.number, stats["backward_compute_time"] / 1e9))
 
 
 def _check_finished(wrapper: _Wrapper, ddp: Any) -> None:

@@ -75,13 +75,18 @@ def _late_to_arrive(timed: dict[Process, list[records.Phases]], step: float) -> 
 
 
 def _slow_gradients(ranks: list[Process], step: float) -> Finding | None:
+    slowest = max(ranks[0].journal.events(events.GradientTime)[-20:], key=lambda each: each.seconds, default=None)
+    if slowest is None:
+        return None
     times = {}
     for trainer in ranks:
-        measured = trainer.journal.events(events.GradientTime)[-20:]
-        if len(measured) < 5:
+        measured = trainer.journal.events(events.GradientTime)
+        times[trainer] = sorted([each.seconds for each in measured if each.model == slowest.model][-20:])
+        if len(times[trainer]) < 5:
             return None
-        times[trainer] = statistics.median(each.seconds for each in measured)
-    if not (lag := _lag(times, step)):
+    lag = _lag({trainer: statistics.median(seconds) for trainer, seconds in times.items()}, step)
+    # There are few samples, so its quick passes must be slow too, or a few long batches could explain it.
+    if lag is None or statistics.quantiles(times[lag.rank])[0] < 1.5 * lag.usual:
         return None
     fix = "Check whether its device is throttled or shared, and whether its batches are larger than the others'."
     return _finding(lag, "computing gradients", fix, ["DDP measured that, on the model's device"], [])
