@@ -105,3 +105,33 @@ def test_an_error_from_a_signal_handler_is_not_swallowed_by_a_probe(workspace):
     # Python itself drops what a handler raises inside a finalizer, and says so.
     assert result.returncode == 0 or "Exception ignored" in result.stderr, result.stderr
     assert not [gap for gap in workspace.report()["gaps"] if "RuntimeError" in gap]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="before 3.11, a wrapper cannot leave a traceback")
+def test_a_handler_that_interrupts_the_record_of_an_error_shows_no_probe(workspace):
+    script = workspace.script("""
+        import signal
+        from torch.utils.data import DataLoader
+
+        class Failure(Exception):
+            is_new = True
+
+            def __str__(self):  # dltrace is the first to ask
+                if Failure.is_new:
+                    Failure.is_new = False
+                    signal.raise_signal(signal.SIGUSR1)
+                return ""
+
+        def interrupt(*_):
+            raise RuntimeError("from the handler")
+
+        def sampler():
+            yield 0
+            raise Failure
+
+        signal.signal(signal.SIGUSR1, interrupt)
+        list(DataLoader([1], sampler=sampler()))
+    """)
+    tracebacks = workspace.dltrace(script).stderr.partition("dltrace: run failed")[0]
+    assert "RuntimeError: from the handler" in tracebacks
+    assert "dltrace/agent" not in tracebacks

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from dltrace.agent import recorder
@@ -68,13 +68,26 @@ def all_or_nothing(probe: str, install: Installer) -> Installer:
     return guarded
 
 
-def raise_if_programs_own(error: Exception) -> None:
-    """A signal handler, such as torch's for SIGCHLD, raises at any bytecode, so also inside a probe."""
+def _from_handler(error: BaseException) -> TracebackType | None:
+    """The part of a traceback that begins in a signal handler."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     functions: list[Any] = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in functions}
-    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code not in codes:
+        trace = trace.tb_next
+    return trace
+
+
+def raise_if_programs_own(error: Exception) -> None:
+    """A signal handler, such as torch's for SIGCHLD, raises at any bytecode, so also inside a probe."""
+    if _from_handler(error):
         raise error
+
+
+def hide_interrupted_probe(error: BaseException) -> None:
+    """Before a bare `raise`: a probe that a handler merely interrupted should not look like the cause."""
+    error.__traceback__ = _from_handler(error) or error.__traceback__
 
 
 def absorb(error: Exception) -> None:

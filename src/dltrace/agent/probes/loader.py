@@ -13,7 +13,7 @@ from dltrace.agent.audits import duplicates, pickling
 from dltrace.agent.epochs import Epoch, position, starting
 from dltrace.agent.garbage import schedule
 from dltrace.agent.loaders import identify
-from dltrace.agent.patching import Function, absorb, hide_frame, patch, shielded
+from dltrace.agent.patching import Function, absorb, hide_frame, hide_interrupted_probe, patch, shielded
 from dltrace.agent.probes import fetch, phases
 from dltrace.frames import Frame
 from dltrace.journal.dumps import STACK_SIGNAL
@@ -155,9 +155,14 @@ def _wrap_next(original: Function) -> Function:
         try:
             batch = original(iterator)
         except BaseException as error:
-            _record_error("loader", error, epoch, iterator)
-            cells[WAIT_SINCE] = 0
             hide_frame(error)
+            try:
+                _record_error("loader", error, epoch, iterator)
+            except BaseException as later:  # a dying worker's pipe breaks first, and its SIGCHLD comes just now
+                hide_interrupted_probe(later)
+                raise
+            finally:
+                cells[WAIT_SINCE] = 0
             raise
         try:
             cells[PROGRESS_SINCE] = now = monotonic()
