@@ -29,6 +29,7 @@ class Rows(Dataset):
         if index == 41 and CASE in ("worker_sticks", "worker_times_out"):
             # Not beyond its rank's end: an old torchrun leaves workers behind, which keep the job's output open.
             multiprocessing.parent_process().join()  # sticks
+            os._exit(0)
         return torch.full((4,), float(index))
 
 
