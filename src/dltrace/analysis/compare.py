@@ -58,7 +58,9 @@ def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
     if not pairs and len(old) == len(new) == 1:  # the dataset was renamed or replaced
         pairs = {f"{next(iter(old))} -> {next(iter(new))}": (old.popitem()[1], new.popitem()[1])}
     loaders = [
-        LoaderComparison(name, _paired(_loader_figures(a), _loader_figures(b)), _changes(_options(a), _options(b)))
+        LoaderComparison(
+            name, _paired(_loader_figures(a), _loader_figures(b)), _changes(a[0].loader.options, b[0].loader.options)
+        )
         for name, (a, b) in pairs.items()
     ]
     return Comparison(
@@ -117,10 +119,6 @@ def _loader_figures(loader: _Loader) -> dict[tuple[str, str], float | None]:
     figures["worker start-up", SECONDS] = _median(_median(each.startups) for each in loader)
     figures["batches", COUNT] = sum(each.batches for each in loader)
     return figures
-
-
-def _options(loader: _Loader) -> dict[str, object]:
-    return loader[0].loader.options
 
 
 def _run_figures(diagnosis: Diagnosis) -> dict[tuple[str, str], float | None]:

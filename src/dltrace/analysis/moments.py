@@ -14,8 +14,7 @@ _EACH = 2
 
 
 def leading_to(finding: Finding) -> list[Moment]:
-    process = finding.process
-    trainer = process.parent if process and process.role == "worker" else process
+    trainer = finding.process and finding.process.trainer
     if trainer is None:
         return []
     kinds = (_forks(trainer), map(_sync, outer_syncs(trainer)), _collectives(trainer))

@@ -134,6 +134,11 @@ class Process:
         return ready.worker if ready else None
 
     @property
+    def trainer(self) -> Process | None:
+        """A worker's trainer, if that left a journal. Any other process is its own."""
+        return self.parent if self.role == "worker" else self
+
+    @property
     def name(self) -> str:
         if self.role == "worker":
             own = "a worker" if self.worker is None else f"worker {self.worker}"

@@ -74,14 +74,14 @@ def hung_worker(trainers: list[Process]) -> Finding | None:
 
 def behind(found: Finding) -> Finding:
     """A file that a worker's finalizer deleted looks like a bad sample, or like the trainer's own error."""
-    trainer = found.process and (found.process.parent if found.process.role == "worker" else found.process)
+    trainer = found.process and found.process.trainer
     if found.kind not in ("sample-error", "exception") or trainer is None:
         return found
     error = " ".join([found.summary, *found.evidence])
     for verdict in verdicts(trainer.workers):
         action, _, path = verdict.detail.partition(" ")
-        has_collected = any(each.journal.count(records.GC_FINISHED) for each in siblings(verdict.worker))
-        if (verdict.effect, action) == (ACTS, "deletes") and has_collected and f"'{path}" in error:
+        is_named = (verdict.effect, action) == (ACTS, "deletes") and f"'{path}" in error
+        if is_named and any(each.journal.count(records.GC_FINISHED) for each in siblings(verdict.worker)):
             summary = f"a worker deleted {path} as it freed inherited garbage: {_what(verdict.worker, verdict)}"
             cause = _finding(verdict.worker, verdict, summary)
             cause.evidence += [found.summary, *found.evidence[:1]]
@@ -96,7 +96,7 @@ def hazards(run: Run) -> Iterator[Finding]:
     for trainer in run.trainers:
         strays = [(worker, each) for worker in trainer.workers for each in worker.journal.events(events.StrayFinalizer)]
         verdict = gravest(trainer.workers)
-        if strays and not (verdict and verdict.effect != ACTS):
+        if strays and (verdict is None or verdict.effect == ACTS):
             worker, stray = strays[0]
             if suspect := unproven_suspect(worker, stray.name):
                 verdict = Verdict(RAISES, suspect, stray.error, worker, is_rehearsed=False)

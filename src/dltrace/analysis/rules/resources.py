@@ -26,10 +26,6 @@ def explain(process: Process, failure: events.Failure) -> Finding | None:
     return _descriptors(process, failure) or _shared_memory(process, failure) or _memory(process, failure)
 
 
-def _trainer_of(process: Process) -> Process:
-    return process.parent if process.role == "worker" and process.parent else process
-
-
 def _batches_in_flight(process: Process) -> int:
     loader = process.loader
     # Each worker's prefetched batches, the one in the loop's hands, and the one that it is about to let go.
@@ -131,7 +127,7 @@ def shm_bus_error(worker: Process) -> Finding | None:
 
 
 def _shm_full(process: Process, capacity: int, batch_bytes: int, time: float, batch: int | None) -> Finding:
-    trainer, in_flight = _trainer_of(process), _batches_in_flight(process)
+    trainer, in_flight = process.trainer or process, _batches_in_flight(process)
     ranks_here = sum(each.role == "trainer" and each.attempt == trainer.attempt for each in process.node.processes)
     needed = batch_bytes * in_flight * max(ranks_here, 1)
     own = next((each.resources for each in reversed(trainer.failures) if each.resources), None)

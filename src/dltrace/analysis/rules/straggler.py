@@ -81,7 +81,7 @@ def _slow_gradients(ranks: list[Process], step: float) -> Finding | None:
     times = {}
     for trainer in ranks:
         measured = trainer.journal.events(events.GradientTime)
-        times[trainer] = sorted([each.seconds for each in measured if each.model == slowest.model][-20:])
+        times[trainer] = [each.seconds for each in measured if each.model == slowest.model][-20:]
         if len(times[trainer]) < 5:
             return None
     lag = _lag({trainer: statistics.median(seconds) for trainer, seconds in times.items()}, step)

@@ -58,7 +58,7 @@ class View:
         own = [each for each in last if each.node is self.node]
         found = {each: budget.FAILURE_SPANS // ranks for each in own if each.status != 0}
         blamed = next((each.process for each in self.own_findings if each.severity == ERROR), None)
-        if blamed and (trainer := trainer_of(blamed)):
+        if blamed and (trainer := blamed.trainer):
             # A node that sees only part of the job may be one of many that each blame a rank of their own.
             found[trainer] = budget.FAILURE_SPANS * len(last) // ranks if last else 0
         return {trainer: room for trainer, room in found.items() if room}
@@ -71,10 +71,6 @@ class View:
         if process.ended is not None and (is_routine or process.ended < self.now - HOLD):
             return process.ended
         return None
-
-
-def trainer_of(process: Process) -> Process | None:
-    return process.parent if process.role == "worker" else process
 
 
 def _may_be_launcher(trainer: Process) -> bool:
