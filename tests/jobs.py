@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from dltrace import procfs
 from dltrace.analysis.diagnosis import diagnose
 from dltrace.analysis.loading import load_run
 from dltrace.exporters import json_report
@@ -103,11 +104,13 @@ class Workspace:
 
     def kill_all(self):
         processes = self.processes()
+        started = [(process.pid, procfs.start_ticks(process.pid)) for process in processes]
         for action in (psutil.Process.suspend, psutil.Process.kill):  # stopped first, so that none sees another die
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     action(process)
-        wait_for(lambda: not self.processes())
+        # A dying process loses its environment first, while a report would still find it running.
+        wait_for(lambda: not self.processes() and not any(procfs.is_alive(*each) for each in started))
 
     def close(self):
         self.kill_all()
