@@ -5,6 +5,7 @@ probes in workers, run throughout. Run: python -m dltrace benchmarks/probe_time.
 """
 
 import argparse
+import collections
 import itertools
 import random
 import time
@@ -17,15 +18,16 @@ from step_time import NAMES, ratio_with_interval
 from dltrace.agent.probes.table import PROBES
 from dltrace.agent.recorder import Recorder
 
-WARM_UP = 3  # steps of each turn, and turns of each kind
+WARM_UP = 2  # steps of each turn, and turns of each kind
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=NAMES)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=30)
-    parser.add_argument("--steps", type=int, default=20, help="in a turn")
+    parser.add_argument("--turns", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=4, help="in a turn; few, since a machine's speed drifts")
+    parser.add_argument("--age", type=float, default=60, help="seconds for which the run is taken to have trained")
     parser.add_argument("--without", nargs="+", default=[], metavar="FILES", help="also without these probes, as a,b")
     arguments, chance, tracer = parser.parse_args(), random.Random(0), Recorder.current
     model, loader, device = getattr(workloads, arguments.workload)(arguments.workers)
@@ -44,7 +46,8 @@ def main():
         finish()
         return (time.perf_counter() - start) / count
 
-    train(20)
+    train(40)
+    steps, until_tick = tracer.steps, collections.Counter()
     seconds = {"untraced": [], "control": [], "dltrace": [], **{files: [] for files in arguments.without}}
     for _ in range(WARM_UP + arguments.turns):
         for kind in chance.sample(list(seconds), len(seconds)):
@@ -53,8 +56,11 @@ def main():
             tracer.install()  # in every turn, since patching costs Python what it has learnt about torch's classes
             if kind in ("untraced", "control"):
                 tracer.uninstall()
+            # The clock of the periodic work stands still between turns, or all of that would fall in the warm-up.
+            steps.first_tick, steps.next_tick = time.monotonic() - arguments.age, time.monotonic() + until_tick[kind]
             train(WARM_UP)
             seconds[kind].append(train(arguments.steps))
+            until_tick[kind] = steps.next_tick - time.monotonic()
     untraced = seconds.pop("untraced")[WARM_UP:]
     print(f"{arguments.workload}: {1000 * sorted(untraced)[len(untraced) // 2]:.3f} ms a step")
     for kind, turns in seconds.items():

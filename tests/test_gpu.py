@@ -1,3 +1,4 @@
+import os
 import re
 import statistics
 import subprocess
@@ -180,6 +181,25 @@ def test_a_stuck_kernel_is_named_by_its_step_and_phase(workspace, phase, source)
 def test_a_stuck_kernel_is_told_from_nccl_waiting_for_a_rank(workspace, case, kind):
     workspace.dltrace(*ABORT, *torchrun(), LOOPS, case)
     check_cause(workspace.report(), LOOPS, kind, rank=1, batch=20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "kind", "marker", "mentions"),
+    [("StuckBetweenShards", "gpu-stuck", None, ["has not reached it"]), ("WaitsBetweenShards", "stall", "sleeps", [])],
+)
+def test_a_gpu_that_has_not_started_a_collective_is_told_from_a_late_host(workspace, case, kind, marker, mentions):
+    workspace.dltrace(*ABORT, *torchrun(), LOOPS, case, "none")
+    check_cause(workspace.report(), LOOPS, kind, marker, mentions, rank=1, batch=20)
+
+
+@pytest.mark.slow
+def test_a_collective_that_all_gpus_have_started_points_to_the_network(workspace):
+    loopback_up = 'import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))'
+    alone = "unshare", "--net", "sh", "-c", '"$1" -c "$0" && exec "$@"', loopback_up
+    job = [*alone, *DLTRACE, *ABORT, *torchrun(), LOOPS, "WaitsForTheNetwork", "none"]
+    workspace.run(job, env={"HOSTS_NETWORK": os.readlink("/proc/self/ns/net")})
+    check_cause(workspace.report(), LOOPS, "stall", "never ends", ["have all started it"], rank=None)
 
 
 @pytest.mark.slow

@@ -215,3 +215,66 @@ def test_a_collective_that_a_signal_handler_makes_after_the_hang_is_no_mismatch(
     stuck.makes("broadcast", 30).blocks().exits(-9)
     waiting.exits(-9)
     assert (job.cause().kind, job.cause().process.rank) == ("stall", 0)
+
+
+def gpus_halt(job, *ranks):
+    """Each is a rank, and for each of its groups the calls that its GPU has finished, has started and has queued."""
+    since = job.now
+    job.wait(60)
+    for rank, *counts in ranks:
+        groups = [events.GroupProgress(group, *each) for group, each in enumerate(counts)]
+        job.monitor.emit(events.DeviceHalt, rank.pid, 0, 0, 0, True, groups)
+    job.monitor.emit(events.Stall, since, "").emit(events.Aborted)
+    return job._ends(-9)
+
+
+def reducing(job, size=2):
+    return [each.makes("all_reduce", 10).makes("all_reduce", 11).makes("all_reduce", 12) for each in nccl(job, size)]
+
+
+def nccl(job, size):
+    return world(job, size, backend="nccl")
+
+
+def test_a_gpu_that_has_not_started_what_its_host_queued_holds_up_the_others(job):
+    first, second = reducing(job)
+    found = gpus_halt(job, (first, (1, 2, 3)), (second, (1, 1, 3))).cause()
+    assert (found.kind, found.rank) == ("gpu-stuck", 1)
+    assert "train.py:11" in found.evidence[0]
+
+
+def test_a_call_that_every_gpu_has_started_is_named_and_not_the_last_one_queued(job):
+    found = gpus_halt(job, *((each, (1, 2, 3)) for each in reducing(job))).cause()
+    assert (found.kind, found.confidence, found.rank, found.places[0].line) == ("stall", "likely", None, 11)
+
+
+def test_a_call_that_another_gpu_has_finished_holds_nobody_up(job):
+    first, second = reducing(job)
+    found = gpus_halt(job, (first, (2, 3, 3)), (second, (1, 2, 3))).cause()
+    assert (found.kind, found.rank) == ("gpu-stuck", 1)
+
+
+def test_a_gpu_that_waits_in_another_group_is_not_the_one_at_fault(job):
+    ranks = nccl(job, 3)
+    for rank in ranks:
+        if rank.rank:
+            rank.makes("all_reduce", 10, ranks=(1, 2))
+        rank.makes("all_reduce", 11)
+    halts = (ranks[0], (0, 1, 1)), (ranks[1], (0, 1, 1), (0, 0, 1)), (ranks[2], (0, 0, 1), (0, 0, 1))
+    found = gpus_halt(job, *halts).cause()
+    assert (found.kind, found.rank) == ("gpu-stuck", 2)
+
+
+def test_a_gpu_that_may_wait_in_a_receive_is_not_blamed(job):
+    first, second = reducing(job)
+    first.makes("send", 13, peer=1)
+    second.makes("recv", 14, peer=0)
+    assert gpus_halt(job, (first, (1, 2, 3)), (second, (1, 1, 3))).cause().kind == "stall"
+
+
+def test_a_wait_that_is_queued_behind_one_for_a_late_host_is_not_the_networks_fault(job):
+    ranks = nccl(job, 3)
+    for rank in ranks[:2]:
+        rank.makes("all_reduce", 10, ranks=(0, 1)).makes("all_reduce", 11)
+    found = gpus_halt(job, *((each, (0, 1, 1), (0, 1, 1)) for each in ranks[:2])).cause()
+    assert (found.kind, found.rank) == ("stall", 2)

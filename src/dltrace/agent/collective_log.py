@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from dltrace.agent import call_stacks, failures
+from dltrace.agent.gpu.collective_marks import CollectiveMarks
 from dltrace.agent.groups import Channel, Group
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events
@@ -38,6 +39,7 @@ class CollectiveLog:
     def __init__(self) -> None:
         self.groups: dict[int, Group] = {}
         self.unawaited: dict[int, int] = {}  # what `record` returned, by the id of the work or tensor that came of it
+        self.marks: CollectiveMarks | None = None  # once a GPU is used
         self.metric = ""
         self.metric_operations: list[str] = []
         self._group_ids = itertools.count()
@@ -95,9 +97,16 @@ class CollectiveLog:
             self._last_handled = id(handled)
             if isinstance(handled, Exception) and not isinstance(handled, StopIteration):
                 failures.record(tracer, "handled", handled, epoch=steps.epoch, batch=batch)
+        if self.marks and has_shape and channel.is_nccl and operation not in POINT_TO_POINT:
+            self.marks.begin(call * CALL_UNIT + number, tensor)
         return call * CALL_UNIT + number
 
     def expect_wait(self, result: object, awaited: int) -> None:
+        """`result` is the work or the tensor that the call returned. With None, the current stream waits already."""
+        if result is None:
+            if self.marks:
+                self.marks.end(awaited)
+            return
         if len(self.unawaited) > _MAX_UNAWAITED:
             self.unawaited.clear()
         self.unawaited[id(result)] = awaited
@@ -159,9 +168,8 @@ def end_wait(tracer: Tracer, start: float) -> None:
             steps.timer.collective += monotonic() - start
 
 
-def begin_wait(tracer: Tracer, log: CollectiveLog, result: object) -> float:
-    """For the work or the tensor that a collective returned. A background thread's waits are not the process's."""
-    awaited = log.unawaited.pop(id(result), 0)
+def begin_wait(tracer: Tracer, log: CollectiveLog, awaited: int) -> float:
+    """A background thread's waits are not the process's."""
     if get_ident() != tracer.steps.thread and log.is_background(tracer):
         return 0.0
     cells = tracer.journal.cells

@@ -20,8 +20,8 @@ _NATIVE: dict[type, bool] = {}
 class Channel:
     """One backend of one group. Ranks must agree on the order of their calls within it, and nowhere else."""
 
-    def __init__(self, number: int, name: str, ranks: list[int]) -> None:
-        self.id, self.name, self.ranks = number, name, ranks
+    def __init__(self, number: int, name: str, ranks: list[int], is_nccl: bool) -> None:
+        self.id, self.name, self.ranks, self.is_nccl = number, name, ranks, is_nccl
         self.count = 0
         self.exchanges: dict[tuple[str, int | None], int] = {}  # the count of sends or receives, by peer
 
@@ -51,7 +51,7 @@ class Group:
         is_world = distributed.is_initialized() and self._ranks == list(range(distributed.get_world_size()))
         ranks = [] if is_world else self._ranks
         self._recorder.emit(events.Group(monotonic(), number, name, ranks, backend, self._label, bool(self._ranks)))
-        self._channels[backend] = Channel(number, name, self._ranks)
+        self._channels[backend] = Channel(number, name, self._ranks, backend.startswith("nccl"))
         return self._channels[backend]
 
 

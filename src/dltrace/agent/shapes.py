@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import itertools
 import math
 import sys
-from collections.abc import Mapping
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -27,29 +27,30 @@ Shapes = list[list[int]]
 
 class _Batches:
     def __init__(self) -> None:
-        self.recent: collections.deque[list[Any]] = collections.deque(maxlen=_BATCHES_KEPT)
+        self.recent: collections.deque[tuple[int, list[Any]]] = collections.deque(maxlen=_BATCHES_KEPT)  # by count
+
+
+def _shapes(value: Any, depth: int = _DEPTH) -> list[Any]:
+    if type(value) is sys.modules["torch"].Tensor:  # a subclass may run the user's code when asked
+        return [] if value.is_nested else [value.shape]
+    if not depth:
+        return []
+    parts = value if isinstance(value, (list, tuple)) else _values(value)
+    return [shape for part in itertools.islice(parts, _MOST_PARTS) for shape in _shapes(part, depth - 1)]
 
 
 def follow_batches(tracer: Tracer) -> None:
-    recent, tensor = tracer.state(_Batches), sys.modules["torch"].Tensor
-
-    def add(value: Any, found: list[Any], depth: int) -> list[Any]:
-        if type(value) is tensor:  # a subclass may run the user's code when asked
-            if not value.is_nested:
-                found.append(value.shape)
-        elif depth and isinstance(value, (list, tuple, Mapping)):
-            for _, part in zip(range(_MOST_PARTS), value if isinstance(value, (list, tuple)) else _values(value)):  # noqa: B905
-                add(part, found, depth - 1)
-        return found
+    batches, steps = tracer.state(_Batches), tracer.steps
 
     def note(number: int, loader: int, batch: Any, /) -> None:
-        recent.recent.append([] if batch is None else add(batch, [], _DEPTH))
+        if not (steps.is_quick and steps.kept and steps.kept[-1][0] == steps.count):  # then `of_batches` has it
+            batches.recent.append((steps.count, _shapes(batch)))
 
     tracer.subscribe(tracer.on.step_began, note)
-    tracer.steps.attend_at = 0
+    steps.attend_at = 0
 
 
-def _values(mapping: Any) -> Any:
+def _values(mapping: object) -> Any:
     """Of a dict or a UserDict, such as a tokenizer's. Any other mapping may compute its values."""
     plain = mapping.data if isinstance(mapping, collections.UserDict) else mapping
     return dict.values(plain) if isinstance(plain, dict) else ()
@@ -57,8 +58,10 @@ def _values(mapping: Any) -> Any:
 
 def of_batches(tracer: Tracer) -> tuple[Shapes, Shapes]:
     """The batch in hand, and the middle-sized one of those before it."""
-    *earlier, last = [[list(shape) for shape in each] for each in tracer.state(_Batches).recent] or [[]]
-    earlier = sorted(filter(None, earlier), key=lambda shapes: sum(map(math.prod, shapes)))
+    known = dict(tracer.state(_Batches).recent) | {count: _shapes(batch) for count, batch in tracer.steps.kept}
+    by_count = {count: [list(shape) for shape in shapes] for count, shapes in known.items()}
+    last = by_count.pop(tracer.steps.count, [])
+    earlier = sorted(filter(None, by_count.values()), key=lambda shapes: sum(map(math.prod, shapes)))
     return last, earlier[len(earlier) // 2] if earlier and last else []
 
 

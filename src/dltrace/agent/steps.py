@@ -26,8 +26,9 @@ from dltrace.journal.records import NO_LOADER, Step
 from dltrace.journal.writer import Backoff
 
 KEPT_BATCHES = 3  # a NaN gradient shows in the next loss, and a GPU reports that one step later again
-_TICK = 0.1  # seconds; one step is timed for each
-_QUICK_STEPS = 20  # in a tick
+_FIRST_TICK, _LATER_TICK = 0.1, 0.5  # seconds; one step is timed for each
+_TICKS_AN_AGE = 100  # between the two, since a long run has samples enough
+_QUICK_STEP = 0.02  # seconds
 _TIME_ALL_FIRST = 16  # steps, so that a short run has a profile too
 _TIME_FIRST_OF_A_LOADER = 3  # batches, or a brief validation might never be timed
 _MOST_ROUNDS_A_BATCH = 16  # more than adversarial training or a prefetch queue explains
@@ -48,6 +49,7 @@ class Steps:
         "is_fed", "settled", "worked", "allowance", "is_open", "attend_at", "next_tick", "_source", "_last_indices",
         "_loader", "_is_looping", "_is_loaders_pass", "_began", "_open", "_time_at", "_count_at_tick", "_chance",
         "_summaries", "_epoch_ids", "kept", "largest_kept", "small_loaders", "is_quick", "last_update",
+        "first_tick", "_last_tick",
     )  # fmt: skip
 
     def __init__(self, recorder: Recorder) -> None:
@@ -72,6 +74,7 @@ class Steps:
         self.worked = self.allowance = 0  # rounds since the batch in hand came, and how many it can explain
         self.is_open = False  # someone must hear of the step's end
         self.attend_at, self.next_tick = 0, 0.0  # the count and the time at which `begin_step` is next needed
+        self.first_tick = self._last_tick = 0.0
         self.kept: collections.deque[tuple[int, Any]] = collections.deque(maxlen=KEPT_BATCHES)  # by `count`
         self.small_loaders: set[int] = set()  # whose batches are kept
         self._source: weakref.ref[Epoch] | None = None
@@ -92,6 +95,7 @@ class Steps:
     def begin_epoch(self, known: Known, loader: Any, previous: Epoch | None) -> Epoch:
         if threading.get_ident() == self.thread:
             self.interrupt(monotonic())
+        self.next_tick = min(self.next_tick, self._last_tick + _FIRST_TICK)  # or a short epoch might have none
         epoch = Epoch(self.recorder, next(self._epoch_ids), known, loader, self._end_epoch)
         epoch.announce(previous)
         if self.relay is not None:
@@ -169,8 +173,10 @@ class Steps:
     def tick(self, now: float) -> None:
         steps, self._count_at_tick = self.count - self._count_at_tick, self.count
         is_early = self.count <= _TIME_ALL_FIRST and self.backwards <= 4 * _TIME_ALL_FIRST
-        self.is_quick = steps >= _QUICK_STEPS
-        self.next_tick = 0.0 if is_early else now + _TICK
+        self.is_quick = not is_early and now - self._last_tick < steps * _QUICK_STEP
+        self.first_tick, self._last_tick = now if is_early else self.first_tick or now, now
+        pause = min(max(_FIRST_TICK, (now - self.first_tick) / _TICKS_AN_AGE), _LATER_TICK)
+        self.next_tick = 0.0 if is_early else now + pause
         # By count and by chance. The step at which time runs out is mostly a slow one, and workers make those periodic.
         if self._time_at == _NEVER or not steps:
             self._time_at = self.count + int(self._chance.random() * steps)

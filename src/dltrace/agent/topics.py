@@ -26,7 +26,7 @@ class Topics:
         self.other_optimizer: Told = []  # as `after_update`, unless it is the one that the loop always uses
         self.epoch_began: list[Callable[[Any, Any], object]] = []  # the `Epoch` and its DataLoader
         self.epoch_ended: list[Callable[[Any, Any], object]] = []  # the DataLoader is None once it has been freed
-        self.tick: Plain = []  # about ten times a second while steps go on, and at each of the first steps
+        self.tick: Plain = []  # at each of the first steps, then ten times a second, and later twice
 
         self.failed: Told = []  # any exception that is about to be recorded
         self.crashed: Told = []  # the exception that nothing caught

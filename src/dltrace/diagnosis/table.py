@@ -49,6 +49,7 @@ from dltrace.diagnosis.rules import (
     stale_dataset,
     stall,
     straggler,
+    stuck_collective,
     trainer_memory_growth,
     uneven_inputs,
     unexplained,
@@ -117,6 +118,8 @@ RULES: list[Rule] = [
     OnHang(fd_exhaustion.behind_hang),
     OnHang(worker_stuck.awaited),
     OnHang(gpu_stuck.unending_kernel),
+    OnHang(stuck_collective.started_by_all),
+    OnHang(stuck_collective.entered_by_all),
     OnHang(stall.unending),
     Otherwise(unexplained.no_record),
     # Causes that look like something else.

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from dltrace.agent.gpu import driver
+
 _SLOTS = 128  # readings in flight; CUDA's own queue of about a thousand launches keeps a loop from getting further
 _EMPTY = {2: 0x7FD7, 4: 0x7FD17D17, 8: 0x7FFD17D17D17D17D}  # by size: NaNs with payloads that no arithmetic gives
 _WORDS: dict[int, Any] = {2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
@@ -43,10 +45,11 @@ class _Slots:
             self.tensors = memory.unbind()
         # Never freed: a forked worker that frees pinned memory aborts.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self.words = (_WORDS[memory.element_size()] * _SLOTS).from_address(memory.data_ptr())
+        self.address, self.size = memory.data_ptr(), memory.element_size()
+        self.words = (_WORDS[self.size] * _SLOTS).from_address(self.address)
         # Read in place, a float32 needs no call into torch.
-        self.floats = (ctypes.c_float * _SLOTS).from_address(memory.data_ptr()) if dtype is torch.float32 else None
-        self.empty, self.used = _EMPTY[memory.element_size()], 0
+        self.floats = (ctypes.c_float * _SLOTS).from_address(self.address) if dtype is torch.float32 else None
+        self.empty, self.used, self.copy = _EMPTY[self.size], 0, driver.copier(self.size)
 
 
 class Readings:
@@ -55,14 +58,15 @@ class Readings:
         self.pending: collections.deque[tuple[_Slots, int, Callable[[Any, float], object], Any]] = collections.deque()
 
     def read(self, number: Any, then: Callable[[Any, float], object], subject: Any) -> None:
-        """Call `then(subject, value)`: now, or for a GPU's number in a later `collect`. `number` is `plain`."""
+        """Call `then(subject, value)`: now, or for a GPU's number in a later `collect`. `number` is ordinary."""
         if number.is_cpu:
             then(subject, number.item())
         elif len(self.pending) < _SLOTS:
             slots = self._slots.get(number.dtype) or self._slots.setdefault(number.dtype, _Slots(number.dtype))
             slots.used = slot = (slots.used + 1) % _SLOTS
             slots.words[slot] = slots.empty
-            slots.tensors[slot].copy_(number.reshape(()) if number.ndim else number, non_blocking=True)
+            if not slots.copy(slots.address + slot * slots.size, number):
+                slots.tensors[slot].copy_(number.detach().reshape(()), non_blocking=True)
             self.pending.append((slots, slot, then, subject))
 
     def collect(self) -> None:

@@ -1,4 +1,4 @@
-"""The few calls to CUDA's driver that timing needs.
+"""The few calls to CUDA's driver that the probes need.
 
 Through torch, an event would be an object whose destructor aborts a forked worker, and a failed kernel would raise its
 error in our code and not the user's. Here an event is a number, and an error is a result that is ignored.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import Any
@@ -26,8 +27,9 @@ _CALLS = {
     "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
     "cuMemHostGetDevicePointer_v2": (c_void_p, c_void_p, c_uint),
     "cuStreamWriteValue64_v2": (c_void_p, c_uint64, c_uint64, c_uint),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
 }
-_PORTABLE_AND_MAPPED, _ALREADY_REGISTERED = 3, 712
+_PORTABLE_AND_MAPPED, _ALREADY_REGISTERED, _NOT_SUPPORTED = 3, 712, 801
 _POOLED_STREAMS = 1 << 20  # torch numbers its own streams, and knows any other by its address
 
 
@@ -41,6 +43,20 @@ def _driver() -> Any:
     return calls
 
 
+def copier(size: int) -> Callable[[int, Any], bool]:
+    """Queues the copying of a tensor's one number to pinned memory, or says that it cannot. torch takes far longer."""
+    torch = sys.modules["torch"]
+    if torch.version.hip:
+        return lambda address, tensor: False
+    copy, device, stream = _driver().cuMemcpyDtoHAsync_v2, torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def copy_number(address: int, tensor: Any) -> bool:
+        index = tensor.get_device()
+        return index == device() and not copy(address, tensor.data_ptr(), size, stream(index))
+
+    return copy_number
+
+
 class Device:
     """A GPU on which the program already has a context, and the stream on which its loop computes."""
 
@@ -50,12 +66,14 @@ class Device:
         self._cuda.cuDevicePrimaryCtxRetain(byref(self._context), index)
         self._stream = self._seen = 0
         self._current_device = self._torch._C._cuda_getDevice
+        self._current_stream = self._torch._C._cuda_getCurrentRawStream
+        self._write = getattr(self._cuda, "cuStreamWriteValue64_v2", lambda *_: _NOT_SUPPORTED)
         self._spare_events: list[int] = []
         self.follow_stream()
 
     def follow_stream(self) -> None:
         """The current stream is the loop's. One that torch did not make is not kept, since its owner may destroy it."""
-        if (current := self._torch._C._cuda_getCurrentRawStream(self.index)) != self._seen:
+        if (current := self._current_stream(self.index)) != self._seen:
             self._seen = current
             if getattr(self._torch.cuda.current_stream(self.index), "stream_id", _POOLED_STREAMS) < _POOLED_STREAMS:
                 self._stream = current
@@ -111,7 +129,13 @@ class Device:
         return mapped.value
 
     def write(self, address: int, number: int) -> bool:
-        """Queues the writing of a number, which happens once all earlier work in the stream has ended."""
-        if self._current_device() == self.index:  # as in most steps
-            return not self._cuda.cuStreamWriteValue64_v2(self._stream, address, number, 0)
-        return not self._call(self._cuda.cuStreamWriteValue64_v2, self._stream, address, number, 0)
+        """Queues the writing of a number, which happens once all earlier work in the loop's stream has ended."""
+        if not self._stream and self._current_device() == self.index:  # as in most steps
+            return not self._write(None, address, number, 0)
+        return not (self.is_capturing() or self._call(self._write, self._stream, address, number, 0))
+
+    def write_in_current_stream(self, address: int, number: int) -> bool:
+        stream = self._current_stream(self.index)
+        if self._current_device() != self.index or (stream and self._torch._C._cuda_isCurrentStreamCapturing()):
+            return False
+        return not self._write(stream, address, number, 0)

@@ -144,13 +144,16 @@ def _wrap_wait(tracer: Tracer, original: Function) -> _NativeOnly:
     log = tracer.state(CollectiveLog)
 
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        start = begin_wait(tracer, log, work)
+        start = begin_wait(tracer, log, awaited := log.unawaited.pop(id(work), 0))
         try:
-            return original(work, *args, **kwargs)
+            result = original(work, *args, **kwargs)
         except BaseException as error:
             hide_frame(error)
             raise
         finally:
             end_wait(tracer, start)
+        if log.marks:
+            log.marks.end(awaited)
+        return result
 
     return _NativeOnly(wait, original)

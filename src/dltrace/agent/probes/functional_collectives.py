@@ -47,7 +47,9 @@ class _Kernel:
             raise
         finally:
             end_wait(tracer, start)
-        if awaited:
+        if awaited and self._operation == "wait":
+            log.expect_wait(None, awaited[0])
+        elif awaited:
             for place, tensor in enumerate(result if type(result) is list else [result]):
                 log.expect_wait(tensor, awaited[min(place, len(awaited) - 1)])
         return result
@@ -80,7 +82,7 @@ def _begin(
     if tensor is None or not _runs_now(tensor):
         return None
     if operation == "wait":
-        return [], begin_wait(tracer, log, tensor)
+        return [call := log.unawaited.pop(id(tensor), 0)], begin_wait(tracer, log, call)
     group = kwargs.get("group_name", args[-1])
     if isinstance(group, str):
         group = sys.modules["torch"]._C._distributed_c10d._resolve_process_group(group)

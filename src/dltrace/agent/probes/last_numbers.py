@@ -42,13 +42,14 @@ def _on_exit(tracer: Tracer, status: int) -> None:
 def _look(tracer: Tracer, frames: Iterable[FrameType]) -> None:
     if not tracer.steps.backwards or tracer.steps.ignoring:
         return
-    readings = tracer.state(Readings)
-    tracer.state(Finiteness).record_losses(tracer)
+    readings, watch = tracer.state(Readings), tracer.state(Finiteness)
     with contextlib.suppress(RuntimeError):  # after a CUDA error, every call raises
         readings.collect()
-        tracer.state(Finiteness).check_weights(tracer)
+        watch.record_losses(tracer)
+        watch.check_weights(tracer)
         _check_variables(tracer, frames)
         readings.collect_last()
+    watch.record_losses(tracer)
 
 
 def _check_variables(tracer: Tracer, frames: Iterable[FrameType]) -> None:

@@ -33,7 +33,7 @@ def install(tracer: Tracer, torch: Any) -> None:
     # It runs at every step, so it catches its own errors and spares the shield.
     on.before_backward.append(follow := _follow_losses(tracer))
     tracer.undo_with(partial(on.before_backward.remove, follow))
-    watch = tracer.state(Finiteness)
+    watch, readings = tracer.state(Finiteness), tracer.state(Readings)
     tracer.subscribe(on.other_optimizer, lambda optimizer: watch.optimizers.setdefault(id(optimizer), optimizer))
     tracer.subscribe(on.tick, partial(_tick, tracer))
     tracer.subscribe(on.epoch_began, partial(batches.begin_epoch, steps))
@@ -45,6 +45,9 @@ def install(tracer: Tracer, torch: Any) -> None:
         if hasattr(owner, name):
             tracer.patch(owner, name, _wrap_norm, tracer, read_norm)
     steps.largest_kept = recent_batches.LARGEST_KEPT
+    # A GPU's loss that has arrived by then lets the weights be checked before the update can change them.
+    collect_early = partial(tracer.subscribe, on.before_update, lambda _: readings.collect())
+    torch.cuda._lazy_call(partial(tracer.once, "GPU numbers", collect_early))
 
 
 def install_scaler(tracer: Tracer, module: Any) -> None:
@@ -56,6 +59,9 @@ def _receiver(tracer: Tracer, what: str, series: int) -> Function:
     watch, kind = tracer.state(Finiteness), events.SERIES[series]
 
     def arrived(asked: tuple[float, Counts], value: float) -> None:
+        if series == _LOSS and tracer.steps.is_quick and isfinite(value) and not watch.bad:
+            watch.unrecorded.append((asked[0], value))
+            return
         if series == _LOSS and watch.unrecorded:
             watch.record_losses(tracer)
         tracer.journal.lanes[kind](asked[0], value)
@@ -86,10 +92,10 @@ def _follow_losses(tracer: Tracer) -> Function:
             if readings.pending:
                 readings.collect()
             is_usual = type(loss) is tensor_class and loss.dtype is float32 and not loss.ndim
-            if is_usual and loss.is_cpu:
+            if is_usual and loss.is_cuda:
+                readings.read(loss, arrived, asked)
+            elif is_usual and loss.is_cpu:
                 arrived(asked, loss.tolist())
-            elif is_usual and loss.is_cuda:
-                readings.read(loss.detach(), arrived, asked)
             else:
                 _read(readings, loss[0] if type(loss) in (list, tuple) and loss else loss, arrived, asked)
             if not steps.updates:  # so far, the loop may be one that updates its weights by hand
@@ -127,9 +133,6 @@ def _tick(tracer: Tracer) -> None:
     watch, readings, now = tracer.state(Finiteness), tracer.state(Readings), monotonic()
     if tracer.steps.ignoring:
         return
-    if readings.pending:
-        # A loss that has arrived by then lets the weights be checked before the update can change them.
-        tracer.once("GPU numbers", lambda: tracer.subscribe(tracer.on.before_update, lambda _: readings.collect()))
     readings.collect()
     watch.record_losses(tracer)
     recent_batches.weigh_again(tracer.steps)

@@ -15,7 +15,7 @@ from dltrace.journal import events, records
 from dltrace.journal.cells import WAITED
 from dltrace.journal.writer import Backoff
 
-_PAUSE, _PAUSE_FACTOR = 0.5, 5  # seconds, and times the stretch before: such a stretch held something besides steps
+_PAUSE, _PAUSE_STEPS = 0.4, 4  # seconds and steps; a stretch that is longer than expected by both held something else
 _FEWEST_STEPS = 3  # in a record, since a slow loop's single steps differ too much
 _DEEPEST = 16  # operations between a loss and the tensor that it was reduced from
 
@@ -26,7 +26,7 @@ class Stretch:
     def __init__(self) -> None:
         self.is_plain = False
         self.began, self.steps_before, self.backwards_before, self.waited_before = monotonic(), 0, 0, 0.0
-        self.previous = 0.0  # the length of the stretch before
+        self.usual = 0.0  # the length of a step in the stretch before
         self.timed: list[records.Phases] = []
         self.loaders: dict[int, int] = {}  # by epoch
         self.loader_before = self.outputs = 0
@@ -102,14 +102,14 @@ def _tick(tracer: Tracer, stretch: Stretch) -> None:
     if not count:  # a long accumulation
         return
     is_training = backwards or not steps.backwards
-    is_pause = seconds > max(_PAUSE, _PAUSE_FACTOR * stretch.previous)
+    is_pause = seconds - count * stretch.usual > max(_PAUSE, _PAUSE_STEPS * stretch.usual)
     if is_training and stretch.is_plain and loader == stretch.loader_before and not is_pause:
         if loader != stretch.loader:
             stretch.start_sums(loader)
         stretch.add(count, backwards, seconds, waited - stretch.waited_before)
         if stretch.steps >= _FEWEST_STEPS and stretch.records.due(now):
             _record(tracer, stretch, now)
-    stretch.began, stretch.previous, stretch.loader_before = now, seconds, loader
+    stretch.began, stretch.usual, stretch.loader_before = now, seconds / count, loader
     stretch.is_plain, stretch.timed = True, []
     stretch.steps_before, stretch.backwards_before, stretch.waited_before = steps.count, steps.backwards, waited
 

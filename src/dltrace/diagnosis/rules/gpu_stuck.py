@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from dltrace.diagnosis.findings import ERROR, LIKELY, POSSIBLE, Finding, at, in_stack
 from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events, records
 from dltrace.journal.events import DEVICE_PHASES, Marker
-from dltrace.timeline import words
+from dltrace.timeline import device_calls, words
 from dltrace.timeline.activity import stack_of
 from dltrace.timeline.attempts import Standstill
+from dltrace.timeline.device_calls import Unfinished
 from dltrace.timeline.device_time import phase_line
 from dltrace.timeline.process import Process
 
@@ -21,30 +20,34 @@ _PHASES = {
 }
 
 
-class _Halted(NamedTuple):
-    trainer: Process
-    halt: events.DeviceHalt
-
-    @property
-    def reached(self) -> Marker | None:
-        return Marker.unpack(self.halt.reached)
-
-
 def unending_kernel(standstill: Standstill) -> Finding | None:
-    halted = [each for trainer in standstill.trainers if (each := _halted(trainer, standstill.since))]
-    first = min(halted, key=lambda each: each.halt.reached, default=None)
-    if first is None:
+    halted = device_calls.halts(standstill.trainers, standstill.since)
+    unfinished = device_calls.unfinished(halted)
+    waiting = {rank for each in unfinished for rank in each.started}
+    for call in unfinished:
+        for rank in (each for each in call.queued if each not in waiting and not _may_wait_unseen(each, call)):
+            awaited = f"{words.call(call.entry.call)}{words.in_group(call.group)}{call.entry.where}"
+            others = words.ranks(each.rank for each in call.started)
+            behind = f"{rank.name} has queued {awaited}, but its GPU has not reached it. On {others} it has started"
+            return _finding(rank, halted[rank], standstill, behind)
+    first = min(halted, key=lambda each: halted[each].reached, default=None)
+    if first is None or first in waiting:
         return None
-    others = [each.halt.reached for each in halted if each is not first]
-    have_all_passed = len(others) + 1 == first.trainer.world_size and all(each > first.halt.reached for each in others)
-    if _may_wait_for_ranks(first.trainer, have_all_passed):
+    ahead = sum(each.reached > halted[first].reached for each in halted.values())
+    if _may_wait_for_ranks(first, have_all_passed=ahead + 1 == first.world_size):
         return None
-    return _finding(first, standstill, is_behind=bool(others))
+    behind = "The other ranks' GPUs have got further, and wait for this one" if ahead else ""
+    return _finding(first, halted[first], standstill, behind)
 
 
-def _halted(trainer: Process, since: float) -> _Halted | None:
-    halts = [each for each in trainer.node.events(events.DeviceHalt) if each.pid == trainer.pid and each.time > since]
-    return _Halted(trainer, halts[-1]) if halts else None
+def _may_wait_unseen(trainer: Process, call: Unfinished) -> bool:
+    """In a call that its GPU does not mark. An earlier one of the same group is over, or none could start this one."""
+    key = call.started[0].group_keys[call.entry.call.group]
+    return any(
+        each.operation in records.POINT_TO_POINT or each.is_captured or trainer.group_keys.get(each.group) != key
+        for each in trainer.calls.values()
+        if trainer.is_queued(each) and not device_calls.is_marked(each) and each.operation != "barrier"
+    )
 
 
 def _may_wait_for_ranks(trainer: Process, have_all_passed: bool) -> bool:
@@ -54,8 +57,9 @@ def _may_wait_for_ranks(trainer: Process, have_all_passed: bool) -> bool:
     return not have_all_passed or any(call.operation in records.POINT_TO_POINT for call in trainer.calls.values())
 
 
-def _finding(halted: _Halted, standstill: Standstill, is_behind: bool) -> Finding:
-    (trainer, halt), reached, queued = halted, halted.reached, Marker.unpack(halted.halt.queued)
+def _finding(trainer: Process, halt: events.DeviceHalt, standstill: Standstill, behind: str) -> Finding:
+    """`behind` says how it is known that the other ranks wait for this one."""
+    reached, queued = Marker.unpack(halt.reached), Marker.unpack(halt.queued)
     gpu = "the GPU" if halt.device is None else f"GPU {halt.device}"
     seconds = words.duration(max(0.0, standstill.until - standstill.since))
     summary, evidence, places = f"a kernel of {trainer.name} has run on {gpu} for {seconds} without ending", [], []
@@ -67,14 +71,14 @@ def _finding(halted: _Halted, standstill: Standstill, is_behind: bool) -> Findin
             ahead = f"{DEVICE_PHASES[queued.phase]} of {unit} {queued.batch}"
             evidence.append(f"The host had gone on to {ahead}, so the line at which it waits is not at fault")
     evidence += [
-        "The other ranks' GPUs have got further, and wait for this one" if is_behind else "",
+        behind,
         "The GPU is fully busy but moves no memory, as when a kernel spins" if halt.is_spinning else "",
         "" if halt.is_spinning else "The GPU was not seen to spin, so this may only be very long work",
     ]
     return Finding(
         Kind.GPU_STUCK,
         ERROR,
-        LIKELY if halt.is_spinning or is_behind else POSSIBLE,
+        LIKELY if halt.is_spinning or behind else POSSIBLE,
         Blame.CODE if halt.is_spinning else Blame.UNKNOWN,
         summary,
         "Run again with CUDA_LAUNCH_BLOCKING=1, so that the stack shows the line that launches it, and check custom "

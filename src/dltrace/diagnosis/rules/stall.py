@@ -21,11 +21,9 @@ from dltrace.diagnosis.findings import (
 from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events
 from dltrace.journal.frames import python_frame, users_frame
-from dltrace.journal.records import POINT_TO_POINT
 from dltrace.timeline import words
 from dltrace.timeline.activity import activity, stack_of
 from dltrace.timeline.attempts import Standstill
-from dltrace.timeline.collectives import Collective
 from dltrace.timeline.node import Node
 from dltrace.timeline.process import Process
 from dltrace.timeline.rank_errors import gave_up_at
@@ -37,8 +35,6 @@ _STACKS_TAKE = 1.0  # seconds after a stall's record in which its stacks may sti
 
 
 def unending(standstill: Standstill) -> Finding:
-    if found := _entered_by_all(standstill):
-        return found
     trainers, since, missing = standstill.trainers, standstill.since, standstill.run.missing_ranks
     awaited = [each for side in standstill.waits.origins for each in side.members] if standstill.waits else []
     candidates = [each for each in trainers if each.stacks or not each.uncaught or standstill.has_timed_out]
@@ -129,52 +125,6 @@ def _lead(trainer: Process) -> tuple[int, bool, bool, int]:
     waits = bool(state.collective_since or (state.backward_since and not is_in_hook))
     is_held = is_queuing or bool(stacks and stacks.state == "stopped")
     return trainer.collective_count, not is_held, waits, trainer.rank or 0
-
-
-def _unfinished(rank: Process, standstill: Standstill) -> Collective | None:
-    """A DDP reduction is recorded before its backward pass, so a rank that is still in that has not surely entered."""
-    if rank.state.backward_since or (rank.stacks and rank.stacks.state == "stopped"):
-        return None
-    last = next(iter(rank.collectives(1)), None)
-    if rank.awaited or not (last and standstill.gave_up):
-        return rank.awaited
-    return last if rank.is_queued(last.call) or (rank.uncaught and not last.is_gradient_reduction) else None
-
-
-def _entered_by_all(standstill: Standstill) -> Finding | None:
-    """Every member of a group is in one collective. Ranks of other groups may wait for those."""
-    if standstill.waits is None or standstill.run.missing_ranks:
-        return None
-    ranks = [each for side in standstill.waits.origins for each in side.members] or standstill.trainers
-    inside: dict[tuple[str, int], list[tuple[Process, Collective]]] = {}
-    for rank in ranks:
-        entry = _unfinished(rank, standstill)
-        if entry is None or entry.call.group not in rank.group_keys or entry.call.operation in POINT_TO_POINT:
-            return None
-        inside.setdefault((rank.group_keys[entry.call.group], entry.number), []).append((rank, entry))
-    for (rank, entry), *others in inside.values():
-        group = rank.groups[entry.call.group]
-        if others and len(others) + 1 == (len(group.ranks) or rank.world_size):
-            return Finding(
-                Kind.STALL,
-                ERROR,
-                POSSIBLE,
-                Blame.UNKNOWN,
-                f"every rank of {words.group(group)} entered {words.call(entry.call)}{entry.where}, and none finished",
-                "Check the network between these ranks and their GPUs (NCCL_DEBUG=INFO, dmesg, nvidia-smi). "
-                "If this call rightly takes so long, raise the timeout and --hang-after.",
-                rank,
-                standstill.noticed,
-                evidence=[
-                    f"{words.ranks([rank.rank, *(each.rank for each, _ in others)])} made the same calls, "
-                    "so none is late: that leaves the network or a GPU",
-                    "On a GPU the call is only queued, and work before it may be what is stuck"
-                    * rank.is_queued(entry.call),
-                ],
-                places=in_stack("called here", rank.path_to(entry.call)),
-                blames_rank=False,
-            )
-    return None
 
 
 def _threads(trainer: Process, held: Holdup) -> tuple[list[str], list[Place]]:

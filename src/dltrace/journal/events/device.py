@@ -8,6 +8,9 @@ from dltrace.journal.frames import Frame
 DEVICE_PHASES = ("wait", "forward", "backward", "optimizer", "rest")
 BEACON_NAME = "dltrace-beacon"
 BEACON_DEVICES = 64  # the page holds two 64-bit markers for each: the one reached, and the one queued
+BEACON_CALLS = 1024  # then a ring of collectives, with each one's `AWAITED` three times: queued, started and finished
+BEACON_CALLS_AT = 2 * BEACON_DEVICES
+BEACON_BYTES = 8 * (BEACON_CALLS_AT + 3 * BEACON_CALLS)
 
 
 @ring("dBHH?d" + "f" * 10, trainer=4096)
@@ -86,6 +89,15 @@ def pack_marker(epoch: int, batch: int, phase: int) -> int:
     return (epoch & 0xFFFFFF) << 40 | batch + 1 << 3 | phase
 
 
+class GroupProgress(NamedTuple):
+    """Up to which of a group's collectives a GPU has got."""
+
+    group: int
+    finished: int
+    started: int
+    queued: int
+
+
 @event(monitor=64)
 class DeviceHalt(NamedTuple):
     """While its job stood still, a trainer's GPU had unfinished work."""
@@ -96,6 +108,7 @@ class DeviceHalt(NamedTuple):
     reached: int  # packed markers, or 0
     queued: int
     is_spinning: bool  # NVML saw a kernel run that moved no memory
+    groups: list[GroupProgress] = []
 
 
 @ring("dBBBHHQ", monitor=8192)
