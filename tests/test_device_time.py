@@ -9,6 +9,7 @@ from jobs import DLTRACE, SCRIPTS, check_cause, problems, wait_for
 from timelines import Job
 
 from dltrace.agent.gpu.marks import Mark, Marks
+from dltrace.agent.gpu.waits import Waits
 from dltrace.journal import events
 from dltrace.timeline import kernels
 
@@ -45,6 +46,19 @@ def test_a_gpu_that_never_caught_up_was_never_idle():
 
 def test_the_time_in_which_the_host_was_blocked_is_the_gpus_work():
     assert read(("forward", 0, 0, 0.008), ("wait", 10, 10)) == {"forward": 10, "idle forward": 2}
+
+
+def test_only_the_loops_stream_waits_while_every_blocking_collective_is_timed():
+    clock = iter([1, 5, 6, 8, 10, 11, 20])
+    device = SimpleNamespace(
+        stream=0, current_stream=lambda: 0, record=lambda _: next(clock), seconds=lambda a, b: b - a
+    )
+    waits = Waits(device)
+    for key, *known in (("aside", 3, 100, 7), ("wait",), ("another stream waits", None, 0, 7), ("in line", 3, 50)):
+        waits.begin(key, *known)
+        waits.end(key)
+    waits.begin("asynchronous", 3, 999)
+    assert waits.read() == (2 + 1, {3: [150, 4 + 1]})
 
 
 def test_a_trace_gives_top_kernels_gaps_and_overlap(tmp_path):

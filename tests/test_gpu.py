@@ -203,6 +203,18 @@ def test_a_collective_that_all_gpus_have_started_points_to_the_network(workspace
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("case", ["Sharded", "ShardedWithASlowGpu", "TensorParallelWithASlowGpu"])
+def test_a_slow_gpu_is_told_from_the_ones_that_wait_for_it(workspace, case):
+    assert workspace.dltrace("--hang-after", "600", *torchrun(), LOOPS, case, "none").returncode == 0
+    report = workspace.report()
+    if case == "Sharded":
+        assert not problems(report)
+    else:
+        check_cause(report, LOOPS, "straggler", mentions=["Its GPU is slower"], rank=1)
+        assert [each["gpus"][0]["limited_by"] for each in report["loops"]] == ["communication", "gpu"]
+
+
+@pytest.mark.slow
 def test_long_kernels_that_do_real_work_are_not_ended(workspace):
     assert workspace.dltrace(*ABORT, LOOPS, "LongKernels").returncode == 0
     assert not problems(workspace.report())

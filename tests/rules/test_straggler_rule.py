@@ -25,7 +25,7 @@ def train(job, extra, ranks=4, steps=200, noise=0.05, seed=0, gpu=False, groups=
         trainer.emit(events.Call, 1, 1, "all_reduce", "float32", [4], user(SYNC_LINE), "", None)
         trainer.emit(events.Call, 2, 0, "recv", "float32", [4], user(RECV_LINE), "", (rank + ranks // 2) % ranks)
         if gpu or device:
-            trainer.emit(events.CudaDevice, 0, "H100", f"GPU-{rank}", 80 << 30)
+            trainer.emit(events.CudaDevice, 0, "H100", f"GPU-{rank * (device != 'shared')}", 80 << 30)
     for step in range(steps):
         start, load = job.now, chance.uniform(0.9, 1.1)  # what all ranks feel alike
         parts = [
@@ -48,7 +48,9 @@ def train(job, extra, ranks=4, steps=200, noise=0.05, seed=0, gpu=False, groups=
                 idle = own["code"] + own["gc"] + own["queued"]
                 forward = (seconds - own["code"] - own["gc"]) / 3
                 phases = own["wait"], forward, total - forward - idle - own["wait"], 0.0, idle
-                write(events.DevicePhases(start, 0, 1, 1, False, 0.0, own["wait"], *phases, 0.0, 0.0, 0.0, idle))
+                waited = (total - arrival) * (device in ("FSDP", "shared"))
+                write(events.DevicePhases(start, 0, 1, 1, False, 0.0, own["wait"], *phases, 0, 0, 0, idle, waited))
+                write(events.GroupTime(start, 1, 16, total - arrival))
                 if device == "DDP" and step < 10:
                     trainer.writer.emit(events.GradientTime(end, 0, 2 * forward))
     return job
@@ -151,7 +153,9 @@ def test_a_gpu_rank_whose_host_is_slow_is_found_without_device_time(job):
         ("DDP", on(1, gpu=0.15 * STEP), "GPU is slower"),
         ("DDP", on(1, gpu=0.25 * STEP, rows=10), "batches are larger"),
         ("DDP", on(1, code=0.15 * STEP), "GPU idles"),
+        ("FSDP", on(1, gpu=0.15 * STEP), "GPU is slower"),
         ("FSDP", on(1, code=0.15 * STEP), "GPU idles"),
+        ("unseen waits", on(1, code=0.15 * STEP), "GPU idles"),
         ("FSDP", on(1, wait=0.15 * STEP), "loading data"),
         ("FSDP", on(1, gc=0.15 * STEP), "garbage collection"),
     ],
@@ -162,9 +166,20 @@ def test_fifteen_percent_on_the_devices_clock(job, device, extra, mentions):
     assert mentions in said(found)
 
 
+@pytest.mark.parametrize("device", ["DDP", "FSDP"])
 @pytest.mark.parametrize("name", HEALTHY)
-def test_healthy_look_alikes_on_gpus(job, name):
-    assert stragglers(train(job, HEALTHY[name], device="DDP")) == []
+def test_healthy_look_alikes_on_gpus(job, name, device):
+    assert stragglers(train(job, HEALTHY[name], device=device)) == []
+
+
+def test_ranks_that_take_turns_on_one_gpu_are_not_compared_closely(job):
+    assert stragglers(train(job, on(1, gpu=0.15 * STEP), device="shared")) == []
+
+
+def test_a_gpus_own_clock_gives_its_wait_and_the_speed_of_a_group(job):
+    fast, slow = train(job, on(1, gpu=STEP), ranks=2, noise=0, device="FSDP").timeline().trainers
+    assert communication.unhidden_seconds(fast) == pytest.approx(STEP + 0.002, rel=0.01)
+    assert communication.traffic(slow)[0].bytes_a_second == pytest.approx(16 / 0.002, rel=0.01)
 
 
 def test_communication_is_the_wait_that_no_work_hides(job):

@@ -312,9 +312,7 @@ class WaitsForASleepingRank(StuckOnOneRank):
         return Loop.forward(self, x)
 
 
-class StuckBetweenShards(OnRanks):
-    """Both GPUs stand still in the same forward pass."""
-
+class Sharded(OnRanks):
     def wrap(self):
         from torch.distributed.fsdp import fully_shard
 
@@ -322,6 +320,35 @@ class StuckBetweenShards(OnRanks):
             fully_shard(module)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
         self.model[1].register_forward_hook(self.spin)
+
+    def spin(self, *_):
+        pass
+
+    def train(self):
+        for self.number, x in zip(range(60), self.batches(), strict=False):  # noqa: B020
+            self.step(x)
+        torch.distributed.destroy_process_group()
+
+
+class ShardedWithASlowGpu(Sharded):
+    def spin(self, *_):
+        torch.cuda._sleep(self.rank * 10**8)
+
+
+class TensorParallelWithASlowGpu(ShardedWithASlowGpu):
+    def wrap(self):
+        from torch.distributed.tensor import parallel
+
+        mesh = torch.distributed.init_device_mesh("cuda", (2,), mesh_dim_names=("tp",))
+        parallel.parallelize_module(
+            self.model, mesh, {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        )
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
+        self.model[1].register_forward_hook(self.spin)
+
+
+class StuckBetweenShards(Sharded):
+    """Both GPUs stand still in the same forward pass."""
 
     def spin(self, *_):
         torch.cuda._sleep(FOR_EVER if (self.number, self.rank) == (20, 1) else 1)
@@ -396,6 +423,7 @@ class Captured(ManySmallKernels):
 
 torch.optim.SGD([torch.ones(1, device="cuda")], lr=1)  # slow imports, before its turn
 with open(os.path.join(tempfile.gettempdir(), "dltrace-gpu-turn.lock"), "w") as turn:
-    if not CASE.startswith(("Stuck", "Waits", "LongSequence")):  # tests that run at once would slow each other's GPU
+    # Tests that run at once would slow each other's GPU.
+    if not CASE.startswith(("Stuck", "Waits", "LongSequence")) and os.environ.get("RANK", "0") == "0":
         fcntl.flock(turn, fcntl.LOCK_EX)
     globals()[CASE]().train()

@@ -13,6 +13,7 @@ from zlib import crc32
 
 from dltrace.agent import call_stacks, failures
 from dltrace.agent.gpu.collective_marks import CollectiveMarks
+from dltrace.agent.gpu.waits import Waits
 from dltrace.agent.groups import Channel, Group
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events
@@ -24,6 +25,7 @@ _MAX_SHAPED_CALLS = 1500  # past this, calls that differ only in shape share a d
 _MAX_CALLS = 2200  # and past this, those from different lines; their lane holds about 2,500
 _MAX_STACKS = 8192  # that are remembered, so that a call from one needs no closer look
 _MAX_UNAWAITED = 4096  # most synchronous calls on NCCL are never waited for
+_WAIT = "wait"  # its key among the `Waits`; a call's is its number
 _DIGEST_MASK = (1 << 48) - 1
 
 
@@ -40,6 +42,7 @@ class CollectiveLog:
         self.groups: dict[int, Group] = {}
         self.unawaited: dict[int, int] = {}  # what `record` returned, by the id of the work or tensor that came of it
         self.marks: CollectiveMarks | None = None  # once a GPU is used
+        self.waits: Waits | None = None  # while a step is timed on one
         self.metric = ""
         self.metric_operations: list[str] = []
         self._group_ids = itertools.count()
@@ -97,19 +100,29 @@ class CollectiveLog:
             self._last_handled = id(handled)
             if isinstance(handled, Exception) and not isinstance(handled, StopIteration):
                 failures.record(tracer, "handled", handled, epoch=steps.epoch, batch=batch)
-        if self.marks and has_shape and channel.is_nccl and operation not in POINT_TO_POINT:
-            self.marks.begin(call * CALL_UNIT + number, tensor)
-        return call * CALL_UNIT + number
+        awaited = call * CALL_UNIT + number
+        if channel.is_nccl and has_shape and operation not in POINT_TO_POINT:
+            if self.marks:
+                self.marks.begin(awaited, tensor)
+            if self.waits:
+                self.waits.begin(awaited, channel.id, size)
+        return awaited
 
     def expect_wait(self, result: object, awaited: int) -> None:
-        """`result` is the work or the tensor that the call returned. With None, the current stream waits already."""
+        """`result` is the work or the tensor that the call returned, or None if it ran in the current stream."""
         if result is None:
-            if self.marks:
-                self.marks.end(awaited)
+            self.pass_on_device(awaited, has_waited=False)
             return
         if len(self.unawaited) > _MAX_UNAWAITED:
             self.unawaited.clear()
         self.unawaited[id(result)] = awaited
+
+    def pass_on_device(self, awaited: int, has_waited: bool) -> None:
+        """What the current stream does from now on comes after that call."""
+        if self.waits:
+            self.waits.end(_WAIT if has_waited else awaited)
+        if self.marks:
+            self.marks.end(awaited)
 
     def is_background(self, tracer: Tracer) -> bool:
         """Until the loop has shown itself, any thread may be the one that trains, as under Ray."""
@@ -172,6 +185,8 @@ def begin_wait(tracer: Tracer, log: CollectiveLog, awaited: int) -> float:
     """A background thread's waits are not the process's."""
     if get_ident() != tracer.steps.thread and log.is_background(tracer):
         return 0.0
+    if log.waits:
+        log.waits.begin(_WAIT)
     cells = tracer.journal.cells
     cells[AWAITED] = awaited
     cells[COLLECTIVE_SINCE] = now = monotonic()

@@ -15,19 +15,19 @@ _RECENT_STEPS, _RECENT_CALLS = 512, 4096
 
 
 class Traffic(NamedTuple):
-    """Averages over whole steps, so a link's speed is at least this. DDP's gradients have no recorded size."""
+    """DDP's gradients have no recorded size."""
 
     group: events.Group
     calls_a_step: float
     bytes_a_step: float
-    bytes_a_second: float
+    bytes_a_second: float  # at least: while its calls ran on a GPU, waits for late ranks included, or over whole steps
 
 
 def unhidden_seconds(trainer: Process) -> float | None:
-    """Of a usual step, for which it waited for collectives and computed nothing. On a GPU, only DDP's are known."""
+    """Of a usual step, for which it waited for collectives and computed nothing."""
     if is_on_gpu(trainer):
         device = training_time(trainer)
-        return device.communication if device and trainer.events(events.GradientTime) else None
+        return device.communication if device else None
     work = [each for each in timed_work(trainer, _RECENT_STEPS) if each.cores]
     waits = [max(0.0, each.step - each.wait - each.own - each.collecting) for each in work]
     return statistics.median(waits) if waits else None
@@ -46,8 +46,16 @@ def traffic(trainer: Process) -> list[Traffic]:
         if call and call.operation != records.UNNAMED and starts[0] <= each.time < starts[-1]:
             sizes[call.group].append(each.size)
     steps, seconds = len(starts) - 1, starts[-1] - starts[0]
+    speeds: dict[int, list[float]] = collections.defaultdict(list)
+    for timed in trainer.recent(events.GroupTime, _RECENT_STEPS):
+        speeds[timed.group].append(timed.size / timed.seconds if timed.seconds > 0 else 0.0)
     found = (
-        Traffic(trainer.groups[group], len(own) / steps, sum(own) / steps, sum(own) / seconds)
+        Traffic(
+            trainer.groups[group],
+            len(own) / steps,
+            sum(own) / steps,
+            max(sum(own) / seconds, statistics.median(speeds[group] or [0.0])),
+        )
         for group, own in sizes.items()
         if group in trainer.groups
     )

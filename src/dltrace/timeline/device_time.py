@@ -16,7 +16,7 @@ from dltrace.timeline.process import Process
 
 INPUT, LAUNCHES, SYNCS, COMMUNICATION, GPU = "input", "launches", "syncs", "communication", "gpu"
 WORK_PHASES = DEVICE_PHASES[1:]
-_RECENT = 512  # timed steps, which is about a minute
+_RECENT = 512  # timed steps, which is a few minutes
 _WARM_UP = 2  # timed steps, in which kernels are loaded and tuned
 _OUTLIER_SHARE = 0.05  # of the timed steps are left out: checkpoints, compilation and the like
 _RECENT_WATCHED, _RECENT_GRADIENTS = 5, 20
@@ -42,7 +42,7 @@ class DeviceTime:
     elapsed: dict[str, float]
     idle: dict[str, float]
     syncs: list[SyncLine]
-    communication: float  # for which DDP's gradients kept the GPU from its next work
+    communication: float  # for which collectives kept the GPU from its next work
 
     @property
     def step(self) -> float:
@@ -129,7 +129,10 @@ def _device_time(trainer: Process, timed: list[DevicePhases], host: Mapping[str,
         )
         elapsed = {phase: idle[phase] + working.get(phase, 0.0) for phase in DEVICE_PHASES}
     syncs = _syncs(trainer, timed[0].loader, sum(elapsed[phase] for phase in WORK_PHASES), host)
-    return DeviceTime(timed[0].device, len(plain), elapsed, idle, syncs, _communication(trainer, working["backward"]))
+    awaited = statistics.fmean(each.communication / each.steps for each in plain)
+    awaited += _awaiting_ddp(trainer, working["backward"])
+    communication = min(awaited, sum(working.values())) if trainer.world_size > 1 else 0.0
+    return DeviceTime(timed[0].device, len(plain), elapsed, idle, syncs, communication)
 
 
 def _fitted(idle: dict[str, float], sampled_wait: float, busy: float, host: Mapping[str, float]) -> dict[str, float]:
@@ -156,10 +159,10 @@ def _syncs(trainer: Process, loader: int, work: float, host: Mapping[str, float]
     return sorted((lines[(len(lines) - 1) // 2] for lines in usual), key=lambda each: -each.seconds)
 
 
-def _communication(trainer: Process, backward: float) -> float:
+def _awaiting_ddp(trainer: Process, backward: float) -> float:
     """DDP times its gradients on the GPU. What a backward pass takes beyond that is the wait for other ranks."""
     gradients = trainer.events(events.GradientTime)[-_RECENT_GRADIENTS:]
-    if trainer.world_size < 2 or len({each.model for each in gradients}) != 1:
+    if len({each.model for each in gradients}) != 1:
         return 0.0
     passes = max(1.0, trainer.state.backwards / max(trainer.state.steps, 1))
     return max(0.0, backward - passes * statistics.median(each.seconds for each in gradients))

@@ -33,11 +33,12 @@ class Work(NamedTuple):
 
 
 class DeviceWork(NamedTuple):
-    """A GPU's seconds in one timed step. One that waits for other ranks is busy, in NCCL's kernel."""
+    """A GPU's seconds in one timed step, without those in which it was seen to wait for other ranks."""
 
     wait: float  # idle, for lack of data
     idle: float  # for lack of kernels from its host
-    busy: float  # outside the backward pass
+    busy: float  # under DDP, whose waits are not seen, outside the backward pass
+    communication: float
 
 
 class Arrival(NamedTuple):
@@ -96,13 +97,24 @@ def device_work(trainer: Process, window: int) -> list[DeviceWork]:
     for each in timed:
         busy[each.device] += working_in(each, "backward")
     device = max(busy, key=lambda each: busy[each], default=None)
-    return [_device_work(each) for each in timed if each.device == device and math.isfinite(sum(each))][_WARM_UP:]
+    own = [each for each in timed if each.device == device and math.isfinite(sum(each))][_WARM_UP:]
+    return list(map(_under_ddp if trainer.events(events.GradientTime) else _device_work, own))
+
+
+def _idle(timed: events.DevicePhases) -> float:
+    return float(sum(getattr(timed, f"idle_{phase}") for phase in WORK_PHASES) / timed.steps)
+
+
+def _under_ddp(timed: events.DevicePhases) -> DeviceWork:
+    busy = sum(working_in(timed, phase) for phase in WORK_PHASES if phase != "backward")
+    return DeviceWork(timed.wait / timed.steps, _idle(timed), busy, 0.0)
 
 
 def _device_work(timed: events.DevicePhases) -> DeviceWork:
-    idle = sum(getattr(timed, f"idle_{phase}") for phase in WORK_PHASES) / timed.steps
-    busy = sum(working_in(timed, phase) for phase in WORK_PHASES if phase != "backward")
-    return DeviceWork(timed.wait / timed.steps, idle, busy)
+    """A wait for other ranks counts as busy time, in NCCL's kernel, unless the host has waited too."""
+    waited = timed.communication / timed.steps
+    busy = sum(working_in(timed, phase) for phase in WORK_PHASES) - waited
+    return DeviceWork(timed.wait / timed.steps, max(0.0, _idle(timed) + min(busy, 0.0)), max(busy, 0.0), waited)
 
 
 def arrivals(ranks: list[Process], window: int) -> dict[Process, list[Arrival]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from dltrace.journal import events
@@ -161,9 +161,12 @@ def on_device(work: Mapping[Process, list[Work]], window: int) -> list[Lag]:
     timed = {rank: device_work(rank, window) for rank in work}
     if min(*map(len, timed.values()), *map(len, work.values())) < _FEWEST_SAMPLES:
         return _without_device_time(work, window)
-    step, gradients, found = step_length(work), gradient_times(list(work)), dict[Process, Lag]()
-    # Under DDP, ranks wait for each other in the backward pass. Otherwise any busy time may be such a wait.
-    measures = (_idle_or_busy, _idle) if all(gradients.values()) else (_idle,)
+    # A host runs ahead of its GPU until the queue is full, so in a short run its steps seem shorter.
+    step = max(step_length(work), statistics.median(map(sum, next(iter(timed.values())))))
+    gradients, found = gradient_times(list(work)), dict[Process, Lag]()
+    # Under DDP, ranks wait for each other in the backward pass. Where no wait was seen, any busy time may be one.
+    is_ddp, has_waits = all(gradients.values()), all(own[-1].communication for own in timed.values())
+    measures = (_idle_or_busy, _idle) if is_ddp or has_waits else (_idle,)
     for count, measure in itertools.product((FINE, COARSE), measures):
         stretches = Stretches(timed, count, 2 if min(map(len, timed.values())) >= 2 * _FEWEST_SAMPLES else 1)
         steady = {
@@ -182,12 +185,22 @@ def on_device(work: Mapping[Process, list[Work]], window: int) -> list[Lag]:
             compared = steady[rank]
             lag = _lag(rank, DEVICE, compared, step)._replace(parts={k: v[rank].lag for k, v in parts.items()})
             if measure is _idle_or_busy and lag.parts["busy"] > lag.seconds / 2:
-                lag = _with_gradients(lag, gradients)
-            elif not _is_hosts_doing(lag, compared, work, window, is_whole=measure is _idle_or_busy):
+                if is_ddp:
+                    lag = _with_gradients(lag, gradients)
+                elif _shares_its_gpu(rank, work) and not (compared.is_gross and lag.is_large):
+                    continue
+            elif not _is_hosts_doing(lag, compared, work, window, is_whole=is_ddp and measure is _idle_or_busy):
                 continue
             if lag.is_much():
                 found[rank] = lag
     return list(found.values())
+
+
+def _shares_its_gpu(rank: Process, peers: Iterable[Process]) -> bool:
+    """Then the other's turns on it count as its own work, or as its waits, by chance."""
+    own = {each.uuid for each in rank.events(events.CudaDevice)} - {""}
+    others = (each for each in peers if each is not rank and each.node is rank.node)
+    return any(own == {each.uuid for each in other.events(events.CudaDevice)} for other in others)
 
 
 def _with_gradients(lag: Lag, gradients: Mapping[Process, list[float]]) -> Lag:

@@ -64,7 +64,7 @@ class Device:
         self.index, self._cuda, self._torch = index, _driver(), sys.modules["torch"]
         self._context = c_void_p()
         self._cuda.cuDevicePrimaryCtxRetain(byref(self._context), index)
-        self._stream = self._seen = 0
+        self.stream = self._seen = 0
         self._current_device = self._torch._C._cuda_getDevice
         self._current_stream = self._torch._C._cuda_getCurrentRawStream
         self._write = getattr(self._cuda, "cuStreamWriteValue64_v2", lambda *_: _NOT_SUPPORTED)
@@ -76,7 +76,7 @@ class Device:
         if (current := self._current_stream(self.index)) != self._seen:
             self._seen = current
             if getattr(self._torch.cuda.current_stream(self.index), "stream_id", _POOLED_STREAMS) < _POOLED_STREAMS:
-                self._stream = current
+                self.stream = current
 
     def _call(self, function: Any, *arguments: Any) -> int:
         is_other = self._current_device() != self.index
@@ -90,21 +90,27 @@ class Device:
 
     def is_capturing(self) -> bool:
         """Into a graph that torch does not know of. The default stream never is."""
-        if not self._stream:
+        if not self.stream:
             return False
         status = c_int()
-        return bool(self._call(self._cuda.cuStreamIsCapturing, self._stream, byref(status)) or status.value)
+        return bool(self._call(self._cuda.cuStreamIsCapturing, self.stream, byref(status)) or status.value)
 
     def is_drained(self) -> bool:
-        return not self._call(self._cuda.cuStreamQuery, self._stream)
+        return not self._call(self._cuda.cuStreamQuery, self.stream)
 
-    def record(self) -> int:
+    def current_stream(self) -> int | None:
+        """None while another device is the current one, or a graph is captured."""
+        stream = self._current_stream(self.index)
+        is_captured = stream and self._torch._C._cuda_isCurrentStreamCapturing()
+        return None if is_captured or self._current_device() != self.index else stream
+
+    def record(self, stream: int) -> int:
         """Queues an event. It is 0 if CUDA has failed."""
         if not self._spare_events:
             self._call(self._cuda.cuEventCreate, byref(made := c_void_p()), 0)
             self._spare_events.append(made.value or 0)
         event = self._spare_events.pop()
-        if event and not self._call(self._cuda.cuEventRecord, event, self._stream):
+        if event and not self._call(self._cuda.cuEventRecord, event, stream):
             return event
         self.reuse([event])
         return 0
@@ -130,12 +136,9 @@ class Device:
 
     def write(self, address: int, number: int) -> bool:
         """Queues the writing of a number, which happens once all earlier work in the loop's stream has ended."""
-        if not self._stream and self._current_device() == self.index:  # as in most steps
+        if not self.stream and self._current_device() == self.index:  # as in most steps
             return not self._write(None, address, number, 0)
-        return not (self.is_capturing() or self._call(self._write, self._stream, address, number, 0))
+        return not (self.is_capturing() or self._call(self._write, self.stream, address, number, 0))
 
     def write_in_current_stream(self, address: int, number: int) -> bool:
-        stream = self._current_stream(self.index)
-        if self._current_device() != self.index or (stream and self._torch._C._cuda_isCurrentStreamCapturing()):
-            return False
-        return not self._write(stream, address, number, 0)
+        return (stream := self.current_stream()) is not None and not self._write(stream, address, number, 0)

@@ -37,7 +37,7 @@ class Marks:
             self.all.append(Mark(phase, monotonic(), 0))
         else:
             self.was_drained = self.was_drained or device.is_drained()
-            self.all.append(Mark(phase, monotonic(), device.record()))
+            self.all.append(Mark(phase, monotonic(), device.record(device.stream)))
 
     @property
     def is_whole(self) -> bool:

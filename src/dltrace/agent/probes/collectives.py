@@ -152,8 +152,8 @@ def _wrap_wait(tracer: Tracer, original: Function) -> _NativeOnly:
             raise
         finally:
             end_wait(tracer, start)
-        if log.marks:
-            log.marks.end(awaited)
+        if start and (log.marks or log.waits):
+            log.pass_on_device(awaited, has_waited=True)
         return result
 
     return _NativeOnly(wait, original)

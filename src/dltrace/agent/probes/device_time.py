@@ -11,9 +11,12 @@ from time import monotonic
 from typing import Any
 
 from dltrace.agent import call_stacks
+from dltrace.agent.collective_log import CollectiveLog
 from dltrace.agent.gpu.devices import Devices, once_cuda_is_used
 from dltrace.agent.gpu.marks import Marks
 from dltrace.agent.gpu.sync_watch import SyncWatch
+from dltrace.agent.gpu.waits import Waits
+from dltrace.agent.probes import stream_waits
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events, records
 from dltrace.journal.cells import WAITED
@@ -37,6 +40,11 @@ class _Step:
     loader: int = 0
     steps: int = 1
     host_wait: float = 0.0
+    waits: Waits | None = None  # for other ranks
+
+    def release_waits(self) -> None:
+        if self.waits:
+            self.waits.release()
 
 
 class _State:
@@ -59,6 +67,7 @@ class DeviceTimer:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._steps = tracer, tracer.steps
         self._state, self._devices = tracer.state(_State), tracer.state(Devices)
+        self._log = tracer.state(CollectiveLog)
         self._watch: SyncWatch | None = None
 
     def subscribe(self) -> None:
@@ -103,6 +112,9 @@ class DeviceTimer:
         state.open = step = _Step(list(map(Marks, devices)), self._steps.backwards)
         state.phase, state.waited = "rest", self._tracer.journal.cells[WAITED]
         self._mark(step, "rest")
+        if self._tracer.is_distributed and len(devices) == 1:
+            self._tracer.once("FSDP's waits", partial(stream_waits.install, self._tracer))
+            step.waits = self._log.waits = Waits(devices[0])
         if watch and state.seems_idle and monotonic() >= state.next_watch and watch.is_free:
             state.watched += 1
             pause = _EARLY_PAUSE * _PAUSE_GROWTH ** min(max(0, state.watched - _WATCHED_EARLY + 1), 10)
@@ -132,13 +144,14 @@ class DeviceTimer:
 
     def _closed(self, phases: Any, /) -> None:
         state = self._state
-        step, state.open = state.open, None
+        step, state.open, self._log.waits = state.open, None, None
         if step is None:
             return
         syncs = self._watch.stop() if self._watch and step.is_watched else []
         if phases is None or syncs is None or self._steps.ignoring:
             for marks in step.marks:
                 marks.release()
+            step.release_waits()
             return
         step.loader, step.steps = phases.loader, phases.steps
         self._mark(step, "wait")
@@ -181,6 +194,7 @@ class DeviceTimer:
                     self._record(step, marks, *found)
                 else:
                     marks.release()
+            step.release_waits()
 
     def _record(self, step: _Step, marks: Marks, lag: float, seconds: list[float]) -> None:
         state, device, first = self._state, marks.device, marks.all[0]
@@ -192,7 +206,10 @@ class DeviceTimer:
             before[0].release()
         state.anchors[device.index] = marks, first.time + lag
         known = device.index, step.loader, step.steps, step.is_watched, lag, step.host_wait
-        self._tracer.record(events.DevicePhases(first.time, *known, *seconds))
+        waited, groups = step.waits.read() if step.waits else (0.0, {})
+        self._tracer.journal.lanes[events.DevicePhases](first.time, *known, *seconds, waited)
+        for group, sums in groups.items():
+            self._tracer.record(events.GroupTime(first.time, group, *sums))
         if not step.is_watched:
             state.read, state.usual = state.read + 1, sum(elapsed)
             idle = sum(seconds[len(events.DEVICE_PHASES) :])

@@ -48,7 +48,7 @@ class _Kernel:
         finally:
             end_wait(tracer, start)
         if awaited and self._operation == "wait":
-            log.expect_wait(None, awaited[0])
+            log.pass_on_device(awaited[0], has_waited=True)
         elif awaited:
             for place, tensor in enumerate(result if type(result) is list else [result]):
                 log.expect_wait(tensor, awaited[min(place, len(awaited) - 1)])

@@ -13,7 +13,7 @@ BEACON_CALLS_AT = 2 * BEACON_DEVICES
 BEACON_BYTES = 8 * (BEACON_CALLS_AT + 3 * BEACON_CALLS)
 
 
-@ring("dBHH?d" + "f" * 10, trainer=4096)
+@ring("dBHH?d" + "f" * 11, trainer=4096)
 class DevicePhases(NamedTuple):
     """A timed step on one GPU's clock, in seconds. It ends with the wait for the next batch, all of which is idle."""
 
@@ -33,6 +33,17 @@ class DevicePhases(NamedTuple):
     idle_backward: float
     idle_optimizer: float
     idle_rest: float
+    communication: float = 0.0  # the part of all phases in which it waited for collectives, other than DDP's
+
+
+@ring("dHff", trainer=1024)
+class GroupTime(NamedTuple):
+    """A group's blocking collectives in a timed step, on the GPU's clock. That includes the waits for late ranks."""
+
+    time: float
+    group: int
+    size: float  # bytes
+    seconds: float
 
 
 @event(first=True, trainer=4)
