@@ -25,7 +25,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=NAMES)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=200)
+    parser.add_argument("--seconds", type=float, default=120, help="for all turns")
     parser.add_argument("--steps", type=int, default=4, help="in a turn; few, since a machine's speed drifts")
     parser.add_argument("--age", type=float, default=60, help="seconds for which the run is taken to have trained")
     parser.add_argument("--without", nargs="+", default=[], metavar="FILES", help="also without these probes, as a,b")
@@ -49,7 +49,8 @@ def main():
     train(40)
     steps, until_tick = tracer.steps, collections.Counter()
     seconds = {"untraced": [], "control": [], "dltrace": [], **{files: [] for files in arguments.without}}
-    for _ in range(WARM_UP + arguments.turns):
+    end = time.monotonic() + arguments.seconds
+    while time.monotonic() < end or len(seconds["dltrace"]) < 2 * WARM_UP:
         for kind in chance.sample(list(seconds), len(seconds)):
             tracer.uninstall()
             tracer._probes = [each for each in PROBES if each.file not in kind.split(",")]
@@ -62,7 +63,7 @@ def main():
             seconds[kind].append(train(arguments.steps))
             until_tick[kind] = steps.next_tick - time.monotonic()
     untraced = seconds.pop("untraced")[WARM_UP:]
-    print(f"{arguments.workload}: {1000 * sorted(untraced)[len(untraced) // 2]:.3f} ms a step")
+    print(f"{arguments.workload}: {1000 * sorted(untraced)[len(untraced) // 2]:.3f} ms a step, {len(untraced)} turns")
     for kind, turns in seconds.items():
         ratios = [a / b for a, b in zip(turns[WARM_UP:], untraced, strict=True)]
         print(

@@ -215,6 +215,16 @@ def test_a_slow_gpu_is_told_from_the_ones_that_wait_for_it(workspace, case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "kind", "marker", "mentions"),
+    [("Hoards", "trainer-memory-growth", "hoards", ["GPU memory", "4.0 MiB"]), ("Slows", "slowdown", None, [])],
+)
+def test_a_gpu_that_fills_or_slows_over_time(workspace, case, kind, marker, mentions):
+    assert workspace.dltrace(LOOPS, case, "none").returncode == 0
+    check_cause(workspace.report(), LOOPS, kind, marker, mentions)
+
+
+@pytest.mark.slow
 def test_long_kernels_that_do_real_work_are_not_ended(workspace):
     assert workspace.dltrace(*ABORT, LOOPS, "LongKernels").returncode == 0
     assert not problems(workspace.report())

@@ -394,6 +394,27 @@ class LongKernels(Loop):
             torch.cuda.synchronize()
 
 
+class Paced(Loop):
+    """For 14 s, with 10 ms of work on the GPU in each step."""
+
+    def train(self):
+        self.cycles, self.began, self.outputs = int(cycles_a_second() / 100), time.monotonic(), []
+        for x in itertools.takewhile(lambda _: time.monotonic() < self.began + 14, self.batches()):
+            torch.cuda._sleep(self.cycles)
+            self.step(x)
+            torch.cuda.synchronize()
+
+
+class Hoards(Paced):
+    def afterwards(self, x, loss):
+        self.outputs.append(x.repeat(64, 1))  # hoards
+
+
+class Slows(Paced):
+    def afterwards(self, x, loss):
+        torch.cuda._sleep(3 * self.cycles if time.monotonic() > self.began + 7 else 1)
+
+
 class LongSequence(Loop):
     def forward(self, x):
         x = x.repeat(12345 if self.number == 20 else 1, 1)
@@ -424,6 +445,6 @@ class Captured(ManySmallKernels):
 torch.optim.SGD([torch.ones(1, device="cuda")], lr=1)  # slow imports, before its turn
 with open(os.path.join(tempfile.gettempdir(), "dltrace-gpu-turn.lock"), "w") as turn:
     # Tests that run at once would slow each other's GPU.
-    if not CASE.startswith(("Stuck", "Waits", "LongSequence")) and os.environ.get("RANK", "0") == "0":
+    if not CASE.startswith(("Stuck", "Waits", "LongSequence", "Hoards")) and os.environ.get("RANK", "0") == "0":
         fcntl.flock(turn, fcntl.LOCK_EX)
     globals()[CASE]().train()
