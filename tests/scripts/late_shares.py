@@ -14,6 +14,10 @@ def collate(samples):
     return default_collate(samples[rank::world])
 
 
+def own_rows(batch):
+    return batch.chunk(world)[rank]
+
+
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 rank, world = dist.get_rank(), dist.get_world_size()
@@ -21,6 +25,12 @@ rows, model = torch.rand(512, 4), DistributedDataParallel(torch.nn.Linear(4, 4))
 
 for (batch,) in DataLoader(TensorDataset(rows), batch_size=32):
     model(batch.chunk(world)[rank]).sum().backward()
+
+for (input_ids,) in DataLoader(TensorDataset(rows), batch_size=32):
+    model(input_ids[rank::world]).sum().backward()
+
+for (batch,) in DataLoader(TensorDataset(rows), batch_size=32):
+    model(own_rows(batch)).sum().backward()
 
 for step, (batch,) in enumerate(DataLoader(TensorDataset(rows), batch_size=32)):
     if step % world != rank:

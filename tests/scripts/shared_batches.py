@@ -9,12 +9,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 CASE = sys.argv[1]
 
-
-def own_positions(batch):
-    """Outside the loop, so that only the collectives tell the cases apart."""
-    return batch.chunk(2, dim=1)[rank].contiguous()
-
-
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 rank, rows, model = dist.get_rank(), torch.rand(512, 8, 4), torch.nn.Linear(4, 4)
@@ -23,9 +17,10 @@ if CASE == "own_tails":
     rows[:, -1] += rank
 if CASE != "sequence":
     model = DistributedDataParallel(model)
+own_positions = slice(rank, None, 2)  # outside the loop, so that only the collectives tell the cases apart
 for (batch,) in DataLoader(TensorDataset(rows), batch_size=32):
     if CASE == "context":
-        batch = own_positions(batch)
+        batch = batch[:, own_positions].contiguous()
         dist.all_gather([torch.empty_like(batch) for _ in range(2)], batch)
     output = model(batch)
     if CASE == "sequence":

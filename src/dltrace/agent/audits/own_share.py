@@ -9,16 +9,21 @@ import functools
 import itertools
 import linecache
 import re
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
 
 from dltrace.agent.patching import shielded
-from dltrace.journal.frames import Frame
+from dltrace.journal.frames import Frame, is_users
 
 _MAX_LINES, _MAX_COLUMNS = 200, 200
+_MAX_HELPERS = 50
 _RANK = r"(?<![\w.\"'])[\w.]*(?:rank|process_index)\b(?:\(\))?"
 _PICKS = re.compile(
     "|".join(
         [
-            rf"(?<!devices)(?<!gpus)(?<!ids)(?<=[\w)\]])\[[^\]\"']*{_RANK}[^\]]*\](?!\s*=[^=])",  # x[rank::world]
+            rf"(?<=[\w)\]])\[[^\]\"']*{_RANK}[^\]]*\](?!\s*=[^=])",  # x[rank::world]
             rf"%\s*[\w.()]+\s*[!=]=\s*{_RANK}",  # step % world != rank
             rf"{_RANK}\s*[!=]=\s*[\w(]+\s*%",
             rf"{_RANK}\s*\*|\*\s*{_RANK}",  # start = rank * share
@@ -26,6 +31,10 @@ _PICKS = re.compile(
     ),
     re.IGNORECASE,
 )
+# Known by where it is used, since a name such as `ids` may hold devices or data.
+_DEVICE = re.compile(r"(?:\.to\(|\.cuda\(|\.set_device\(|\bdevice\s*[(=])\s*[\w.]+\[[^\]:]*\]")
+_CALLED = re.compile(r"(?<!def )(?<![\w.])([\w.]+)\(")
+_DEFINED = re.compile(r"\s*def (\w+)\(")
 
 
 def _indent(line: str) -> int:
@@ -43,7 +52,41 @@ def _governed(site: Frame) -> list[str]:
     return [code[0], *body]
 
 
+@functools.lru_cache(maxsize=64)
+def _definitions(file: str) -> list[Frame]:
+    lines = enumerate(linecache.getlines(file), 1)
+    return [Frame(file, number, found[1]) for number, line in lines if (found := _DEFINED.match(line))]
+
+
+def _module_of(file: str) -> ModuleType | None:
+    # Of that exact type, because any look at a lazy module would import it.
+    modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType)
+    return next((each for each in modules if vars(each).get("__file__") == file), None)
+
+
+def _helpers(file: str, code: list[str]) -> Iterator[Frame]:
+    """The user's functions that the code may call: imported ones, and any of that name in its own file."""
+    module = _module_of(file)
+    for called in dict.fromkeys(_CALLED.findall("\n".join(code))):
+        value: Any = module
+        for name in called.split("."):
+            value = vars(value).get(name) if type(value) is ModuleType else None
+        home = file
+        if type(value) is FunctionType:
+            value = vars(value).get("__wrapped__", value)
+        if type(value) is FunctionType:
+            home, name = value.__code__.co_filename, value.__code__.co_name
+        if is_users(home):
+            yield from (each for each in _definitions(home) if each.function == name)
+
+
 @shielded
 @functools.lru_cache(maxsize=256)
 def picks_by_rank(site: Frame | None) -> bool:
-    return site is not None and any(map(_PICKS.search, _governed(site)))
+    sites = [site] if site else []
+    for each in itertools.islice(sites, 1 + _MAX_HELPERS):  # the list grows meanwhile
+        code = _governed(each)
+        if any(_PICKS.search(_DEVICE.sub("", line)) for line in code):
+            return True
+        sites += [helper for helper in _helpers(each.file, code) if helper not in sites]
+    return False
