@@ -69,7 +69,7 @@ def test_a_trainer_that_the_abort_woke_was_still_waiting_for_its_worker(job):
     trainer = job.trainer().iterates(1)
     trainer.workers[0].loads(3, 0)
     job.monitor.emit(events.Stall, job.now, "")
-    trainer.stands_at(library("torch/utils/data/dataloader.py", "_Iterator._try_get_data"), user(9))
+    trainer.stands_at(library("torch/utils/data/dataloader.py", "_try_get_data"), user(9))
     job.monitor.emit(events.Aborted)
     trainer.loses(trainer.workers[0].exits(-signal.SIGTERM))
     check(job, "worker-stuck", "likely", sample=3)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from dltrace.journal.frames import Frame
+from dltrace.monitor.spy import spy_frame
 
 _FRAME = re.compile(r"(.*?) \((.*?)(?::(\d{1,9}))?\)")
 
@@ -16,4 +17,4 @@ def parse_folded(text: str) -> Iterator[tuple[list[Frame], int]]:
         stack, _, count = line.rpartition(" ")
         frames = filter(None, map(_FRAME.fullmatch, reversed(stack.split(";"))))
         if count.isdecimal():
-            yield [Frame(frame[2], int(frame[3] or 0), frame[1]) for frame in frames], int(count)
+            yield [spy_frame(frame[2], int(frame[3] or 0), frame[1]) for frame in frames], int(count)

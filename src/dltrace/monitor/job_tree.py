@@ -12,8 +12,8 @@ import psutil
 
 from dltrace.journal import events
 from dltrace.journal.frames import Frame, own_part
+from dltrace.monitor.spy import spy_frame
 from dltrace.store import procfs
-from dltrace.timeline.sightings import bare_name
 
 _AT_ONCE, _TIMEOUT = 8, 20
 _TRIES = 3  # a process that is not paused can change under the reader
@@ -71,11 +71,12 @@ def _dump(py_spy: str, pid: int) -> Dump:
     dump, threads = Dump(), json.loads(result.stdout)
     threads.sort(key=lambda each: any(frame["filename"].endswith("/threading.py") for frame in each["frames"][-1:]))
     for thread in threads[:_MOST_THREADS]:
-        stack = own_part(Frame(each["filename"], each["line"], each["name"]) for each in thread["frames"])
+        stack = own_part(spy_frame(each["filename"], each["line"], each["name"]) for each in thread["frames"])
         dump.threads.append(events.Thread(thread.get("thread_name") or "thread", stack[:_MOST_FRAMES]))
     for frame in threads[0]["frames"] if threads else ():
+        file, _, function = spy_frame(frame["filename"], frame["line"], frame["name"])
         for local in frame.get("locals") or ():
-            name = _NUMBERS.get((frame["filename"].rpartition("/")[2], bare_name(frame["name"]), local["name"]))
+            name = _NUMBERS.get((file.rpartition("/")[2], function, local["name"]))
             if name and str(local["repr"]).isdecimal():
                 dump.numbers.setdefault(name, int(local["repr"]))
     return dump

@@ -1,10 +1,12 @@
-"""Starts py-spy."""
+"""Starts py-spy, and reads its frames."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import sysconfig
+
+from dltrace.journal.frames import Frame
 
 
 def py_spy() -> str | None:
@@ -23,3 +25,8 @@ def record_command(program: str, pid: int, rate: int, seconds: int, output: os.P
         f"--pid={pid}",
         f"--output={output}",
     ]
+
+
+def spy_frame(file: str, line: int, name: str) -> Frame:
+    """Some releases put the class before a method's name. Tracebacks and faulthandler do not, so it is dropped."""
+    return Frame(file, line, name.rpartition(".")[2] if file.endswith((".py", ">")) else name)

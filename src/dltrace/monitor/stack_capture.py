@@ -16,7 +16,7 @@ from dltrace.journal import events
 from dltrace.journal.frames import Frame, own_part
 from dltrace.journal.signals import STACK_SIGNAL
 from dltrace.monitor.folded_stacks import parse_folded
-from dltrace.monitor.spy import py_spy, record_command
+from dltrace.monitor.spy import py_spy, record_command, spy_frame
 from dltrace.store import procfs
 from dltrace.timeline.recording import Recording
 
@@ -53,7 +53,7 @@ def spy_threads(pid: int, *options: str) -> list[events.Thread] | None:
     return [
         events.Thread(
             thread.get("thread_name") or "thread",
-            _shortened([Frame(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]]),
+            _shortened([spy_frame(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]]),
         )
         for thread in found[:_MAX_THREADS]
     ]

@@ -91,8 +91,7 @@ def waits_for_processes(stack: Iterable[Frame]) -> bool:
 
 def waits_for_threads(stack: Iterable[Frame]) -> bool:
     top = list(_library_top(stack))
-    # py-spy may put the class before a method's name.
-    joins = any(each.file.endswith("/threading.py") and each.function.endswith(("join", "_shutdown")) for each in top)
+    joins = any(each.file.endswith("/threading.py") and each.function in ("join", "_shutdown") for each in top)
     return joins or any(_WAITS_FOR_THREADS.search(frame.file) for frame in top)
 
 

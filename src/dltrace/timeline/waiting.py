@@ -71,7 +71,7 @@ def _is_waiting(trainer: Process) -> bool:
     was_ended = bool(stall and not stall.busy and any(each.time > stall.time for each in last))
     # Several workers that die at once make torch raise again and again, which can cost the loader's error its record.
     stack = stack_of(trainer, stall.since) if stall and not stall.busy and trainer.uncaught else []
-    was_seen = any(each.function.endswith("_try_get_data") for each in stack)
+    was_seen = any(each.function == "_try_get_data" for each in stack)
     return bool(trainer.state.wait_since or was_ended or was_seen or (was_interrupted and trainer.status))
 
 
