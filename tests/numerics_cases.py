@@ -1,4 +1,4 @@
-"""What each case of scripts/numerics.py must give, and the running of many cases in one job."""
+"""What each case of scripts/numerics/ must give, and the running of many cases in one job."""
 
 import json
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from dltrace.diagnosis.verdict import diagnose
 from dltrace.journal.events import ProbeOff
 from dltrace.timeline.run import Run
 
-SCRIPT = SCRIPTS / "numerics.py"
+FOLDER = SCRIPTS / "numerics"
 
 
 class Fault(NamedTuple):
@@ -76,7 +76,7 @@ _ABOUT_SPEED = ("input-bound", "straggler", "slowdown", "cpu-contention", "host-
 
 def run_cases(workspace, names, **env):
     """Each case's diagnosis, as if its processes had been the whole job."""
-    result = workspace.dltrace(SCRIPT, *names, env=env)
+    result = workspace.dltrace(FOLDER / "run_cases.py", *names, env=env)
     assert result.returncode == 0, result.stderr
     whole, found = workspace.timeline(), {}
     for name, pids in json.loads(result.stdout.splitlines()[-1]).items():
@@ -99,4 +99,6 @@ def check_case(name, diagnosis, expected=None):
     assert found and found.kind == expected.kind, found and said(found)
     assert {field: getattr(found, field) for field in expected.fields} == expected.fields, said(found)
     assert [each for each in expected.mentions if each not in said(found)] == [], said(found)
-    assert expected.marker is None or line_of(SCRIPT, expected.marker) in [each.line for each in found.places]
+    if expected.marker:
+        script = FOLDER / ("on_ranks.py" if expected.marker == "wraps" else "training.py")
+        assert (str(script), line_of(script, expected.marker)) in [(each.file, each.line) for each in found.places]

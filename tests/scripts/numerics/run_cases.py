@@ -1,0 +1,49 @@
+"""Training that goes wrong in silence, and healthy loops that look like it.
+
+Each case that is named runs in forked processes of its own, so that torch is imported once. Prints their pids.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+
+import non_finite
+import on_ranks
+import same_order
+import stale_dataset
+import torch
+import torch.distributed as dist
+import untrained
+from training import DEVICE
+
+TOPICS = (non_finite, untrained, same_order, stale_dataset, on_ranks)
+
+
+def run(name, rank, store):
+    torch.manual_seed(0)
+    if store:
+        os.environ["NCCL_HOSTID"] = f"host-{rank}"  # so that two ranks may share one GPU
+        backend = "gloo" if DEVICE == "cpu" else "nccl"
+        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=2)
+    (case,) = (getattr(topic, name) for topic in TOPICS if hasattr(topic, name))
+    case()
+    if store:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    if torch.__version__ >= "2":
+        import torch._dynamo  # which each case's first optimizer would import
+
+    pids, fork = {}, multiprocessing.get_context("fork")
+    for case in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            stores = [f"{folder}/store"] * 2 if case.startswith("ranks_") else [None]
+            children = [fork.Process(target=run, args=(case, *each)) for each in enumerate(stores)]
+            for action in (fork.Process.start, fork.Process.join):
+                list(map(action, children))
+        pids[case] = [each.pid for each in children]
+    print(json.dumps(pids))
