@@ -11,6 +11,7 @@ ABORT = ["--hang-after", "1", "--on-hang", "abort"]
 BEYOND_ALL_PATIENCE = 12  # seconds, at that --hang-after
 slow = pytest.mark.slow
 WORK = ["tcp_download", "upload", "slow_checkpoint", "compilers", "polled_child", "generation", "evaluation_in_a_child"]
+WORK += ["one_long_compiler"]
 
 
 @pytest.mark.parametrize("case", ["download", *(pytest.param(each, marks=slow) for each in WORK)])
@@ -71,8 +72,11 @@ def test_a_stuck_trial_is_ended_and_the_busy_one_beside_it_goes_on(workspace):
 
 
 @slow
-@pytest.mark.parametrize("slow_part", ["take_stacks", "diagnose", "print_verdict"])
-def test_a_job_that_goes_on_while_the_monitor_is_busy_is_spared(workspace, slow_part):
+@pytest.mark.parametrize(
+    ("slow_part", "meanwhile"),
+    [("take_stacks", "waits"), ("take_stacks", "writes"), ("diagnose", "waits"), ("print_verdict", "waits")],
+)
+def test_a_job_that_goes_on_while_the_monitor_is_busy_is_spared(workspace, slow_part, meanwhile):
     # The monitor's own step lets the job go on, and lasts until it has.
     workspace.script(
         f"""
@@ -92,17 +96,24 @@ def test_a_job_that_goes_on_while_the_monitor_is_busy_is_spared(workspace, slow_
     )
     script = workspace.script(
         """
-        import os, time
+        import os, sys, time
         from torch.utils.data import DataLoader
         for step, _ in enumerate(DataLoader(range(40))):
             while step == 3 and not os.path.exists("go"):
+                if sys.argv[1] == "writes":
+                    with open("last.pt", "ab") as file:
+                        file.write(bytes(100_000))
                 time.sleep(0.1)
             if step == 5:
+                print(time.time())
                 open("went", "w").close()
             time.sleep(0.05)
         """
     )
     path = ":".join([str(workspace.folder), *filter(None, [workspace.env.get("PYTHONPATH")])])
-    result = workspace.dltrace(*ABORT, script, env={"PYTHONPATH": path})
+    result = workspace.dltrace(*ABORT, script, meanwhile, env={"PYTHONPATH": path})
     assert result.returncode == 0, result.stderr
     assert ("run hung" in result.stderr) == (slow_part == "print_verdict")
+    # No pause takes in the steps that ran meanwhile.
+    ends = workspace.timeline().nodes[0].events(events.StallEnd)
+    assert [each.time < float(result.stdout) for each in ends] == [True] * (slow_part != "take_stacks")

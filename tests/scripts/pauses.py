@@ -70,6 +70,10 @@ def compilers():
         subprocess.run([sys.executable, "-I", "-c", BURN, "0.2"], check=True)
 
 
+def one_long_compiler():
+    subprocess.run([sys.executable, "-I", "-c", BURN, str(SECONDS)], check=True)
+
+
 def polled_child():
     child = subprocess.Popen([sys.executable, "-I", "-c", BURN, str(SECONDS)])
     while child.poll() is None:

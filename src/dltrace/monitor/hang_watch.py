@@ -69,7 +69,7 @@ class HangWatch:
     def _note_progress(self) -> None:
         """A process that ends, as when a timeout kills a rank, is no progress."""
         members, before = self._roster.with_role("trainer", "worker"), self._progress
-        self._progress, moved = {}, set[int]()
+        self._progress, moved, now = {}, set[int](), monotonic()
         for member in sorted(members, key=lambda each: each.role == "worker"):
             # While a trainer moves, its workers' journals need not be opened.
             self._progress[member.pid] = progress = _UNREAD if member.trainer in moved else _progress_of(member)
@@ -79,6 +79,8 @@ class HangWatch:
         for name, pids in self._jobs.items():
             if name not in known or moved & pids:
                 self._resume(name)
+            else:
+                self._pauses[name].seen_still = now
             if len(self._jobs) == 1 and moved:  # a job that ended while it stood still has had a successor
                 for old in self._pauses.keys() - {name}:
                     if not self._pauses[old].is_beside_others:
@@ -86,9 +88,9 @@ class HangWatch:
 
     def _end(self, pause: Pause) -> None:
         if pause.is_recorded:
-            self._journal.emit(events.StallEnd(monotonic(), pause.since))
+            self._journal.emit(events.StallEnd(pause.seen_still, pause.since))
         if pause.shown:
-            say(f"the job went on after {words.duration(monotonic() - pause.since)}")
+            say(f"the job went on after {words.duration(pause.seen_still - pause.since)}")
 
     def _resume(self, name: str) -> None:
         if name in self._pauses:
@@ -180,7 +182,9 @@ class HangWatch:
             report, abort = report and may_report, abort and may_end and not has_child_job
         if report:
             self._act(name, pause, abort)
-        elif work.text and not pause.is_recorded and not any(each.is_hung for each in self._pauses.values()):
+            return
+        is_news = work.text and not pause.is_recorded and not any(each.is_hung for each in self._pauses.values())
+        if is_news and self._still_stands(name, pause):
             self._record(name, pause, work.text)
 
     def _take_stacks(self, name: str) -> list[events.Stacks]:
@@ -195,6 +199,7 @@ class HangWatch:
     def _record(self, name: str, pause: Pause, busy: str) -> None:
         pause.is_recorded, pause.is_beside_others = True, len(self._jobs) > 1
         self._journal.emit(events.Stall(monotonic(), pause.since, busy, self._trainers(name)))
+        pause.seen_still = monotonic()  # readers look for a stall's end after its record
 
     def _act(self, name: str, pause: Pause, abort: bool) -> None:
         may_abort = self._settings.on_hang == "abort"

@@ -23,6 +23,7 @@ _ALL_NODES_WAIT = Patience(abort=8, report=8)  # the node at fault sees more, an
 class Pause:
     def __init__(self, now: float, hang_after: float) -> None:
         self.since, self._hang_after = now, hang_after
+        self.seen_still = now  # its end, since a busy monitor may notice progress many steps late
         self._deadlines = Deadlines.starting(now, hang_after)
         self.next_proof, self.next_look = now + _FIRST_PROOF, now + hang_after / _LOOKS
         self.meter = WorkMeter()
