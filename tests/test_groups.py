@@ -39,6 +39,13 @@ def test_async_save_in_a_group_of_two_backends(workspace):
     assert used == {("gloo", True), ("nccl", False)}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the fake backend is private, and differs between releases")
+def test_async_save_beside_a_fake_backend(workspace):
+    rank = recorded(workspace, "mixed_without_a_gpu")[0]
+    used = {(rank.groups[call.group].backend, call.in_background) for call in rank.calls.values()}
+    assert used >= {("gloo", True), ("fake", False)}
+
+
 @needs("pipelining")
 def test_functional_and_compiled_collectives_are_recorded_once_each(workspace):
     rank = recorded(workspace, "functional")[0]

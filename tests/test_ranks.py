@@ -27,6 +27,7 @@ ABORT = ["--hang-after", "10", "--on-hang", "abort"]
         slow("uneven", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
         slow("uneven_exit", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
         ("skips_backward", "skipped-backward", None, {"rank": 1, "batch": 5}),
+        slow("extra_backward", "skipped-backward", "once more", {"rank": 0, "mentions": ["equally often"]}),
         slow("unused", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),
         slow("unused_then_reduce", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),
         slow("raises", "exception", "raises", {"rank": 1}),
@@ -57,10 +58,10 @@ def test_a_rank_that_times_out_is_a_victim(workspace, case, kind, marker):
     check_cause(workspace.report(), SCRIPT, kind, marker, ["rank 0"], rank=1)
 
 
-@pytest.mark.parametrize("case", ["join", "long_checkpoint"])
+@pytest.mark.parametrize("case", ["join", "long_checkpoint", "prepares_data"])
 @pytest.mark.slow
 def test_healthy_look_alikes(workspace, case):
-    patience = "4" if case == "long_checkpoint" else "60"
+    patience = {"long_checkpoint": "4", "prepares_data": "2"}.get(case, "60")
     result = workspace.dltrace("--hang-after", patience, "--on-hang", "abort", *torchrun(), SCRIPT, case)
     assert result.returncode == 0, result.stderr
     assert not problems(workspace.report())

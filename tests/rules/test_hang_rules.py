@@ -1,10 +1,12 @@
 import errno
+import re
 import signal
 
 import pytest
 from timelines import Job, check, library, user
 
 from dltrace.diagnosis.root_cause import proven_hang
+from dltrace.exporters.terminal import summary
 from dltrace.journal import events
 
 HANDLE = events.Suspect("Handle", "Handle", ["Owner.held"], user(7), 1)
@@ -79,6 +81,14 @@ def test_a_busy_worker_is_not_blamed_while_the_trainer_stands_elsewhere(job):
     trainer = job.trainer().iterates(1).takes(3).stands_at(user(9))
     trainer.workers[0].loads(3, 4)
     check(job.hangs(), "stall", "possible", line=9, batch=2)
+
+
+def test_a_hung_run_says_how_long_it_worked_and_how_long_it_stood_still(job):
+    job.trainer().takes(3)
+    job.wait(600)
+    assert re.match(
+        r"run hung after 10 min \d+ s of work, and stood still for 5 min", summary(job.hangs(300).timeline())
+    )
 
 
 def test_a_pause_that_ends_is_information(job):

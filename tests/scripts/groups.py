@@ -81,6 +81,19 @@ def mixed():
     time.sleep(6)  # long enough for the search for a proven hang
 
 
+def mixed_without_a_gpu():
+    """As `mixed`, with torch's fake backend on the meta device in NCCL's place."""
+    from torch.distributed import checkpoint
+
+    for number in range(3):
+        saving = checkpoint.async_save({"weight": torch.ones(8)}, checkpoint_id=f"saved-{number}")
+        time.sleep(0.3 * RANK)
+        for _ in range(20):
+            dist.all_reduce(torch.ones(4, device="meta"))
+        saving.result()
+    time.sleep(6)
+
+
 def functional():
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.device_mesh import init_device_mesh
@@ -148,7 +161,9 @@ def helper():
 
 if CASE == "mixed":
     os.environ["NCCL_HOSTID"] = f"node{RANK}"  # lets two ranks share one GPU
-dist.init_process_group("cpu:gloo,cuda:nccl" if CASE == "mixed" else "gloo")
+if CASE == "mixed_without_a_gpu":
+    import torch.testing._internal.distributed.fake_pg  # registers the backend
+dist.init_process_group({"mixed": "cpu:gloo,cuda:nccl", "mixed_without_a_gpu": "cpu:gloo,meta:fake"}.get(CASE, "gloo"))
 for name in CASE.split(","):
     globals()[name]()
 dist.barrier()

@@ -86,6 +86,14 @@ def train(rank):
             epochs()
     else:
         epochs()
+    if CASE == "extra_backward" and rank == 0:
+        model(torch.ones(4, 4)).mean().backward()  # once more
+
+
+def tokenize():
+    for line in range(100_000):
+        words = f"line {line} of the corpus".split()
+        words.sort()
 
 
 def main(rank):
@@ -114,6 +122,10 @@ def main(rank):
             while rank == 0 and time.monotonic() < until:
                 file.write(b"weights")
                 time.sleep(0.1)
+    elif CASE == "prepares_data":
+        until = time.monotonic() + 22  # beyond all patience at --hang-after 2
+        while rank == 0 and time.monotonic() < until:
+            tokenize()
     elif CASE == "raises":
         try:
             train(rank)

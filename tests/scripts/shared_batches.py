@@ -25,6 +25,8 @@ for (batch,) in DataLoader(TensorDataset(rows), batch_size=32):
     output = model(batch)
     if CASE == "sequence":
         dist.reduce_scatter_tensor(torch.empty(16, 8, 4), output.detach())
+    if CASE == "tensor":
+        dist.all_reduce(output.detach())
     if CASE == "mistake":
         dist.all_gather([torch.empty(32, 4) for _ in range(2)], output.detach().mean(1))
     output.sum().backward()
