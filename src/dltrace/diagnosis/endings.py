@@ -17,24 +17,25 @@ def of_trainer(inquiry: Inquiry, trainer: Process) -> Finding | None:
         return None
     if trainer.node.was_aborted_by(trainer.uncaught.time if trainer.uncaught else trainer.last_seen):
         return None
-    if (found := _of_training(inquiry, trainer)) or origins.final_error(trainer):
+    error = origins.final_error(trainer)
+    if (found := _of_training(inquiry, trainer, error)) or error:
         return found
     return inquiry.first(OnSignal if trainer.fatal_signal else OnExit, trainer)
 
 
 def of_quiet_trainer(inquiry: Inquiry, trainer: Process) -> Finding | None:
     """What ended the training in a process that caught it and exited with 0, as a notebook's kernel does."""
-    found = _of_training(inquiry, trainer) if trainer.status == 0 else None
+    found = _of_training(inquiry, trainer, origins.final_error(trainer)) if trainer.status == 0 else None
     if found:
         found.confidence = LIKELY if found.confidence is PROVEN else found.confidence
         found.evidence.append("The program caught this, trained no further and exited with status 0.")
     return found
 
 
-def _of_training(inquiry: Inquiry, trainer: Process) -> Finding | None:
-    """The worker's death or the error that no training followed."""
-    error, dead = origins.final_error(trainer), origins.last_deaths(trainer.workers)
-    if dead and origins.has_felled(dead[0], trainer) and (found := of_workers(inquiry, dead)):
+def _of_training(inquiry: Inquiry, trainer: Process, error: Error | None) -> Finding | None:
+    """The worker's death that no training followed, or else its final `error`."""
+    dead = origins.last_deaths(trainer.workers)
+    if dead and origins.has_felled(dead[0], trainer, error) and (found := of_workers(inquiry, dead)):
         found.time = min(found.time, error.failure.time) if error else found.time
         return found
     return of_error(inquiry, origins.origin(error)) if error else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,8 +59,8 @@ class Attempt:
         """When a signal broke into its hang. A handler's collectives, such as Lightning's, did not cause that hang."""
         if not self.hang:
             return math.inf
-        signals = (each.events(events.SignalReceived) for node in self.run.nodes for each in node.supervisors)
-        times = [each.time for each in itertools.chain(*signals)] + [node.aborted or 0.0 for node in self.run.nodes]
+        nodes = self.run.nodes
+        times = [each.time for node in nodes for each in node.signals] + [node.aborted or 0.0 for node in nodes]
         return min((each for each in times if each >= self.hang.time), default=math.inf)
 
     @cached_property

@@ -60,6 +60,11 @@ class Node:
         return found
 
     @property
+    def signals(self) -> list[events.SignalReceived]:
+        """Those that its supervisors received."""
+        return [signal for each in self.supervisors for signal in each.events(events.SignalReceived)]
+
+    @property
     def aborted(self) -> float | None:
         """When `--on-hang abort` ended the job."""
         return next((each.time for each in self.events(events.Aborted)), None)

@@ -88,9 +88,9 @@ def last_deaths(workers: list[Process]) -> list[Process]:
     return sorted(together, key=lambda worker: not (worker.fatal or worker.failures))
 
 
-def has_felled(worker: Process, trainer: Process) -> bool:
-    """Whether the worker's death is why its trainer ended."""
-    step, error = trainer.last_step, final_error(trainer)
+def has_felled(worker: Process, trainer: Process, error: Error | None) -> bool:
+    """Whether the worker's death is why its trainer ended, with this final error or without any."""
+    step = trainer.last_step
     if step and worker.spawn and step.epoch != worker.spawn.epoch and step.time > worker.last_seen + _NOTICED_WITHIN:
         return False  # training went on without it
     if error is None:

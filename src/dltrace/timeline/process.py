@@ -135,9 +135,8 @@ class Process(RankRecording):
     def was_told_to_end(self) -> bool:
         """The job was aborted or signalled before this process came to its end."""
         time = own.time if (own := self.last(events.Ended)) else self.last_seen
-        signals = (signal for each in self.node.supervisors for signal in each.events(events.SignalReceived))
-        was_signalled = any(each.signal in ENDING_SIGNALS and self.started <= each.time <= time for each in signals)
-        return was_signalled or self.node.was_aborted_by(time)
+        endings = (each.time for each in self.node.signals if each.signal in ENDING_SIGNALS)
+        return any(self.started <= each <= time for each in endings) or self.node.was_aborted_by(time)
 
     @property
     def has_finished(self) -> bool:

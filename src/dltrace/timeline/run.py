@@ -144,7 +144,7 @@ class Run:
     @cached_property
     def failed_suite(self) -> Suite | None:
         """The tests whose failure is all that the command's status means."""
-        was_signalled = any(each.events(events.SignalReceived) for node in self.nodes for each in node.supervisors)
+        was_signalled = any(node.signals for node in self.nodes)
         if self.is_running or was_signalled or any(status is None or status < 0 for status in self.statuses):
             return None
         return failed_last(self.suites, self.processes)
