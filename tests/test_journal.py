@@ -1,5 +1,6 @@
 """Properties of the writer and reader together."""
 
+import errno
 import itertools
 import os
 import random
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 from dltrace.agent.activity import Activity
 from dltrace.journal import catalog, cells, events, format, records
 from dltrace.journal.frames import Frame
-from dltrace.journal.reader import Journal, NewerFormatError
+from dltrace.journal.reader import Journal, NewerFormatError, prefetch_head
 from dltrace.journal.writer import Backoff, Writer
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -191,6 +192,18 @@ def test_a_damaged_description_costs_the_cells_and_no_record(writer):
     os.pwrite(writer.descriptor, b"junk", format.DESCRIPTION_AT + 40)
     journal = read(writer)
     assert (journal.has_header, journal.all(records.Fetch), journal.count(cells.SAMPLE)) == (False, [fetch(0)], 0)
+
+
+def test_a_kernel_that_takes_no_hints_costs_no_record(writer, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "not in this sandbox")
+
+    monkeypatch.setattr(os, "posix_fadvise", refuse)
+    writer.emit(events.Label(1.0, 1, "decode"))
+    prefetch_head(Path(writer.path), "worker")
+    journal = read(writer)
+    journal.prefetch([events.Label])
+    assert journal.all(events.Label) == [events.Label(1.0, 1, "decode")]
 
 
 def test_a_newer_format_is_refused(writer):

@@ -171,6 +171,11 @@ def test_a_clock_that_is_off_is_set_right(tmp_path, late, operation, count):
     assert meet(nodes(tmp_path, 2), 300, late, operation, count) == pytest.approx(-300, abs=0.01)
 
 
+@pytest.mark.parametrize(("skew", "shift"), [(0.1, 0), (1.5, 0), (2.5, -2.5), (-2.5, 2.5)])
+def test_a_clock_is_moved_only_if_it_is_off_by_more_than_two_seconds(tmp_path, skew, shift):
+    assert meet(nodes(tmp_path, 2), skew, 0, "all_reduce", 300) == pytest.approx(shift, abs=0.01)
+
+
 @pytest.mark.parametrize("name", ["memory.events", "memory.oom_control"])
 def test_a_kill_in_another_tasks_cgroup_is_counted(tmp_path, monkeypatch, name):
     step = tmp_path / "job_7" / "step_0"

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from dltrace.journal import cells, decoding, format, format1
+from dltrace.journal import cells, decoding, disk_hints, format, format1
 from dltrace.journal.errors import UsageError
 from dltrace.journal.format import CLAIMED, POSITION, REFUSED, WRITTEN, Lane, Layout
 from dltrace.journal.names import Name
 
 _T = TypeVar("_T")
 _TEXT_LIMIT = 256 * 1024
-_HEAD = 20 * 1024  # holds the description and the state of every journal so far, so one read is enough
+_PREFETCHED = 4096  # bytes: all that most logs hold, and all that a wide job needs of a ring
 _LONGEST_DESCRIPTION = 1 << 20
 _PLAUSIBLE_CELL, _PLAUSIBLE_TIME, _PLAUSIBLE_LOSS = 2.0**53, 1e10, 1_000_000
 _FIRST_DAMAGED_VERSION = 256
 _TO_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # reports open on Windows too
 _NO_COUNTS = bytes(8 * len(format.COUNTERS))
+_NONZERO = bytes(map(bool, range(256)))
 _CELL, _COUNTER = struct.Struct("<d").unpack_from, struct.Struct("<Q").unpack_from
 
 
@@ -35,22 +37,49 @@ class _Contents(NamedTuple):
     lost: int
 
 
+@functools.cache
+def _usual(role: str) -> tuple[bytes, Layout]:
+    """The description in this release's journals, as it is stored and as it is understood."""
+    return format.framed(0, format.describe(role)), format.layout(role)
+
+
+def _lanes_in_use(layout: Layout, state: bytes) -> dict[str, Lane]:
+    """Those that may hold something, by the names of their classes."""
+    # Damage that zeroes counters takes all of them, since they lie together.
+    if not any(_COUNTER(state, 8 * word)[0] for word in layout.counter_words[CLAIMED]):
+        return layout.lane_named
+    lanes = layout.lane_named.items()
+    return {name: lane for name, lane in lanes if not state.startswith(_NO_COUNTS, lane.counters_at)}
+
+
+@functools.lru_cache(maxsize=256)
+def _usual_lanes_in_use(role: str, nonzero: bytes) -> dict[str, Lane]:
+    """Only which bytes of the counters are zero matters, and thousands of quiet workers agree in that."""
+    return _lanes_in_use(_usual(role)[1], nonzero)
+
+
+def prefetch_head(path: Path, role: str) -> None:
+    """Has the kernel begin to read what opening this journal will need."""
+    disk_hints.prefetch(path, [(0, _usual(role)[1].state_end)])
+
+
 class Journal:
     """A view of one file as it was when opened. Times are Unix times, plus `shift`."""
 
     # A wide job has tens of thousands of journals, so each keeps little and works out nothing that is not asked for.
     __slots__ = (  # noqa: RUF023
         "path", "role", "pid", "ticks", "size", "is_blank", "has_header", "layout", "clock_offset", "created",
-        "_inode", "_compacted", "_contents", "_lasts", "_state", "_trusts_zeros",
+        "_inode", "_compacted", "_contents", "_lasts", "_state", "_lanes",
     )  # fmt: skip
 
-    def __init__(self, path: Path, shift: float = 0.0) -> None:
-        name = Name.parse(path.name)
+    def __init__(self, path: Path, shift: float = 0.0, name: Name | None = None) -> None:
+        name = name or Name.parse(path.name)
         assert name, "list journals with `journal_paths`"
         self.path, (self.role, self.pid, self.ticks) = path, name
         self._inode = self.size = 0
         self._compacted: Journal | None = None
-        head = self._read(0, _HEAD)
+        description, usual = _usual(self.role)
+        head = self._read(0, usual.state_end)
         self.is_blank = not any(head[: format.HEADER.size])  # killed, or still being made, before the first write
         magic, version, created, offset = format.HEADER.unpack(head[: format.HEADER.size].ljust(format.HEADER.size))
         if magic == format.MAGIC and format.VERSION < version < _FIRST_DAMAGED_VERSION:
@@ -58,26 +87,31 @@ class Journal:
                 f"{path} has format {version}, and this dltrace reads up to {format.VERSION}: upgrade it"
             )
         has_header = decoding.is_intact(head, 0, format.HEADER.size) and magic == format.MAGIC
-        described = format1.layout(self.role) if version == 1 else self._described(head)
+        is_usual = head.startswith(description, format.DESCRIPTION_AT)
+        described = format1.layout(self.role) if version == 1 else usual if is_usual else self._described(head)
         self.has_header = has_header and described is not None
         # Every record has its own check, so a wrong guess at the layout finds nothing, and invents nothing.
-        self.layout = layout = described or format.layout(self.role)
+        self.layout = layout = described or usual
         self.clock_offset = (offset if has_header else 0.0) + shift
         self.created: float = (created if has_header else 0.0) + self.clock_offset
         self._contents: dict[int, _Contents] = {}
         self._lasts: dict[type[Any], list[Any]] = {}
 
         end = layout.state_end
-        state = (head if end <= _HEAD else self._read(0, end))[layout.base : end] if described else b""
+        state = (head if end <= usual.state_end else self._read(0, end))[layout.base : end] if described else b""
         self._state = state = state.ljust(end - layout.base, b"\0")
         self._state = state[: layout.indices_at + 8 * self._index_count()]
-        # Damage that zeroes counters takes all of them, since they lie together.
-        self._trusts_zeros = self.has_header and self.size >= layout.size and any(self._counters(CLAIMED))
+        if not self.has_header or self.is_truncated():
+            self._lanes = layout.lane_named
+        elif layout is usual:
+            self._lanes = _usual_lanes_in_use(self.role, state[: layout.cells_at].translate(_NONZERO))
+        else:
+            self._lanes = _lanes_in_use(layout, state)
 
     def _described(self, head: bytes) -> Layout | None:
         start = format.DESCRIPTION_AT
         size = min(decoding.frame_at(head, start)[1], _LONGEST_DESCRIPTION)
-        if start + size + format.CHECK.size > _HEAD:
+        if start + size + format.CHECK.size > len(head):
             head = self._read(0, start + size + format.CHECK.size)
         if decoding.is_intact(head, start, size):
             with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -105,13 +139,6 @@ class Journal:
     def lane_of(self, kind: type[Any]) -> Lane | None:
         return self.layout.lane_named.get(kind.__name__)
 
-    def _used_lane(self, kind: type[Any]) -> Lane | None:
-        lane = self.layout.lane_named.get(kind.__name__)
-        return None if lane is None or self._is_unused(lane) else lane
-
-    def _is_unused(self, lane: Lane) -> bool:
-        return self._trusts_zeros and self._state.startswith(_NO_COUNTS, lane.counters_at)
-
     def written(self, kind: type[Any]) -> int:
         """How many records its lane was given, whether or not it still holds them."""
         lane = self.lane_of(kind)
@@ -119,7 +146,7 @@ class Journal:
 
     def overwritten(self, kind: type[Any]) -> int:
         """How many of the oldest in its lane have made room for newer ones."""
-        lane = self._used_lane(kind)
+        lane = self._lanes.get(kind.__name__)
         if lane is None or not self._has_wrapped(lane):
             return 0
         contents = self._contents_of(lane)
@@ -127,7 +154,7 @@ class Journal:
 
     def all(self, kind: type[_T]) -> list[_T]:
         """The events or records of one class that it holds, oldest first."""
-        lane = self._used_lane(kind)
+        lane = self._lanes.get(kind.__name__)
         return self._contents_of(lane).by_kind.get(kind, []) if lane else []
 
     def last(self, kind: type[_T]) -> _T | None:
@@ -136,7 +163,7 @@ class Journal:
 
     def tail(self, kind: type[_T], count: int) -> list[_T]:
         """The newest `count`, without reading all of a ring."""
-        lane = self._used_lane(kind)
+        lane = self._lanes.get(kind.__name__)
         if lane is None or not count:
             return []
         if not lane.codes or lane.start in self._contents:
@@ -157,6 +184,15 @@ class Journal:
         self._lasts[kind] = newest[-1:]
         return newest[-count:]
 
+    def prefetch(self, kinds: Iterable[type[Any]]) -> None:
+        """Has the kernel begin to read the newest entries of these classes."""
+        parts = []
+        for lane in filter(None, (self._lanes.get(kind.__name__) for kind in kinds)):
+            end = self._used(lane) % (lane.size or 1)
+            start = max(0, end - _PREFETCHED)
+            parts.append((self.layout.base + lane.start + start, end - start + 1))
+        disk_hints.prefetch(self.path, parts)
+
     def text(self) -> str:
         """The end of what faulthandler wrote."""
         start = max(self.layout.size, self.size - _TEXT_LIMIT)
@@ -168,18 +204,15 @@ class Journal:
 
     def lost(self, thorough: bool = False) -> int:
         """Records that were written but cannot be read, in the lanes read so far or in all of them."""
-        for lane in self.layout.lanes if thorough else ():
-            if not self._is_unused(lane) and lane.holds.keys() & decoding.KIND_NAMED.keys():
+        for lane in self._lanes.values() if thorough else ():
+            if lane.holds.keys() & decoding.KIND_NAMED.keys():
                 self._contents_of(lane)
         return sum(contents.lost for contents in self._contents.values())
 
     def refused(self) -> int:
         """Events for which their lane had no room."""
-        return sum(count for count in filter(None, self._counters(REFUSED)) if count < _PLAUSIBLE_LOSS)
-
-    def _counters(self, which: int) -> Iterator[int]:
-        """Of every lane."""
-        return map(memoryview(self._state).cast("Q").__getitem__, self.layout.counter_words[which])
+        counts = {lane.start: self._counter(lane, REFUSED) for lane in self._lanes.values()}
+        return sum(count for count in counts.values() if count < _PLAUSIBLE_LOSS)
 
     def _counter(self, lane: Lane, which: int) -> int:
         return _COUNTER(self._state, lane.counters_at + 8 * which)[0] if which < self.layout.counters_each else 0
@@ -203,6 +236,7 @@ class Journal:
             if found.st_ino != self._inode:
                 self._compacted = self._compacted or Journal(self.path)
                 return b""
+            disk_hints.read_no_further(descriptor)
             os.lseek(descriptor, start, os.SEEK_SET)
             return os.read(descriptor, size)
         finally:

@@ -12,7 +12,7 @@ from dltrace.store.layout import NODE_FILE, read_node_info
 
 def journal_paths(folder: Path) -> list[Path]:
     try:
-        return sorted(folder / name for name in os.listdir(folder) if Name.parse(name))
+        return [folder / name for name in sorted(os.listdir(folder)) if Name.parse(name)]
     except FileNotFoundError:
         return []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,11 +69,15 @@ def _node_gaps(run: Run, node: Node) -> Iterator[str]:
         )
 
 
-def _damage(recordings: list[Recording]) -> list[str]:
+def _is_quick_to_check(recordings: list[Recording]) -> bool:
     rings = (records.Step, records.Collective, records.Phases, records.ProcessSample)
-    volume = sum(min(each.written(ring), _LARGEST_RING) for each in recordings for ring in rings)
-    is_quick = volume + _RECORDS_A_FILE * len(recordings) < _CHECK_EVERY_RECORD_UP_TO
-    cut = [each for each in recordings if each.is_cut]
+    volumes = (min(each.written(ring), _LARGEST_RING) for each in recordings for ring in rings)
+    totals = itertools.accumulate(volumes, initial=_RECORDS_A_FILE * len(recordings))
+    return all(total < _CHECK_EVERY_RECORD_UP_TO for total in totals)
+
+
+def _damage(recordings: list[Recording]) -> list[str]:
+    is_quick, cut = _is_quick_to_check(recordings), dict.fromkeys(each for each in recordings if each.is_cut)
     lost = sum(each.lost(thorough=is_quick or each in cut) for each in recordings)
     found = [f"{words.count(lost, 'record')} could not be read."] if lost else []
     return found + [f"Cut short or damaged: {words.listed((each.path.name for each in cut), _MOST_NAMED)}."] * bool(cut)

@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from dltrace.journal import events
+from dltrace.journal import events, records
 from dltrace.journal.errors import UsageError
-from dltrace.journal.names import Name
+from dltrace.journal.reader import prefetch_head
 from dltrace.store.discovery import journal_paths, node_folders
 from dltrace.store.layout import NODE_FILE, NodeInfo, read_node_info
 from dltrace.timeline import clocks
@@ -20,6 +20,10 @@ from dltrace.timeline.roles import assign_roles, link_workers, number_attempts
 from dltrace.timeline.run import Run
 
 _WIDE = 32  # trainers; of fewer, all steps are read in a fraction of a second
+_READ_OF_EVERY_TRAINER = (
+    *(events.Started, events.WorkerSpawn, events.Loader, events.EpochStart, events.EpochEnd),
+    *(events.Joining, events.Distributed, events.Group, events.StepCost, records.Phases),
+)
 
 
 def load_run(paths: Sequence[str | Path]) -> Run:
@@ -35,9 +39,7 @@ def load_run(paths: Sequence[str | Path]) -> Run:
         key=lambda node: min((each.rank or 0 for each in node.processes if each.role == "trainer"), default=math.inf)
     )
     number_attempts(nodes)
-    reference = _visits(nodes[0]) if len(nodes) > 1 else {}
-    shifts = [0.0] + [clocks.shift(reference, _visits(node)) for node in nodes[1:]]
-    if any(shifts):
+    if any(shifts := clocks.shifts(nodes)):
         nodes = [_load_node(n.folder, n.info, shift) if shift else n for n, shift in zip(nodes, shifts, strict=True)]
         number_attempts(nodes)
     run = Run(nodes)
@@ -55,27 +57,23 @@ def _pick_stand_ins(trainers: list[Process]) -> None:
         trainer.stand_in = None if first is trainer else first
 
 
-def _visits(node: Node) -> clocks.Visits:
-    """Of the node's lowest rank in each attempt."""
-    ranks = sorted((each for each in node.processes if each.role == "trainer"), key=lambda each: -(each.rank or 0))
-    lowest = {each.attempt: each for each in ranks if each.rank is not None}
-    return {key: visit for trainer in lowest.values() for key, visit in clocks.visits(trainer).items()}
-
-
 def _load_node(folder: Path, info: NodeInfo, shift: float) -> Node:
     node = Node(folder.name, folder, info, shift)
     # While a job runs on a network file system, its own node has newer copies.
     is_spooled = info.journals != info.folder and node.is_local and Path(info.journals, NODE_FILE).is_file()
     paths: dict[str, list[Path]] = collections.defaultdict(list)
     for path in journal_paths(Path(info.journals) if is_spooled else folder):
-        if name := Name.parse(path.name):
-            paths[name.role].append(path)
+        role = path.name.partition("-")[0]
+        paths[role].append(path)
+        prefetch_head(path, role)
     node.monitors, node.supervisors, node.runners, rehearsals = (
         sorted((Recording(path, shift) for path in paths[role]), key=lambda each: each.created)
         for role in ("monitor", "supervisor", "runner", "rehearsal")
     )
     tops = [Process(node, path, "helper") for path in paths["trainer"]]
     tops = sorted((each for each in tops if not each.is_blank), key=lambda each: each.started)
+    for top in tops:
+        top.prefetch(_READ_OF_EVERY_TRAINER)
     for observer in (*node.supervisors, *tops, *node.monitors):
         for seen in observer.events(events.ChildExit):
             node.exits.setdefault(seen.pid, []).append(seen)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -67,12 +68,16 @@ class Recording:
     def __init__(self, path: Path, shift: float = 0.0) -> None:
         name = Name.parse(path.name)
         assert name, "list journals with `journal_paths`"
-        self.path, self._shift = path, shift
+        self.path, self._shift, self._name = path, shift, name
         self.role, self.pid, self.ticks = name
 
     @cached_property
     def _journal(self) -> Journal:
-        return Journal(self.path, self._shift)
+        return Journal(self.path, self._shift, self._name)
+
+    def prefetch(self, kinds: Iterable[type[object]]) -> None:
+        """Says what will be asked for, so that the disk can fetch it all at once."""
+        self._journal.prefetch(kinds)
 
     def release(self) -> None:
         """Let go of the decoded records, which would not all fit in memory for a wide job."""

@@ -26,8 +26,7 @@ def link_workers(tops: list[Process], workers: list[Process]) -> list[Process]:
             if len(candidates) > 1:
                 candidates = [each for each in candidates if each.created > spawn.time - _SLOWEST_START]
                 candidates.sort(key=lambda each: each.created)
-            absent = trainer.path.with_name(Name("worker", spawn.pid, 0).file_name())
-            worker = candidates[0] if candidates else Process(trainer.node, absent, "worker")
+            worker = candidates[0] if candidates else _without_journal(trainer, spawn.pid)
             worker.role, worker.parent, worker.spawn = "worker", trainer, spawn
             if candidates or worker.status != 0 or not trainer.node.events(events.Folded):
                 linked.append(worker)
@@ -43,6 +42,10 @@ def link_workers(tops: list[Process], workers: list[Process]) -> list[Process]:
                 process.role, process.parent = "worker", parent
                 linked.append(process)
     return sorted(dict.fromkeys(linked), key=lambda worker: worker.started)
+
+
+def _without_journal(trainer: Process, pid: int) -> Process:
+    return Process(trainer.node, trainer.path.with_name(Name("worker", pid, 0).file_name()), "worker")
 
 
 def _starting_workers(tops: list[Process], child: Process) -> Process | None:
