@@ -6,7 +6,6 @@ peers. What slows all ranks at once then cancels, and noise that lasts for sever
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -25,13 +24,14 @@ class Comparison(NamedTuple):
     """Seconds in each stretch: a rank's, and the median of its peers'."""
 
     own: list[float]
-    usual: list[float]
+    usual: Sequence[float]
     ranks: int
 
     @property
     def _differences(self) -> list[float]:
         ordered = sorted(own - usual for own, usual in zip(self.own, self.usual, strict=True))
-        return [min(each, ordered[int(_UNCLIPPED * (len(ordered) - 1))]) for each in ordered]
+        last = int(_UNCLIPPED * (len(ordered) - 1))
+        return ordered[:last] + [ordered[last]] * (len(ordered) - last)
 
     @property
     def lag(self) -> float:
@@ -58,22 +58,17 @@ class Stretches(Generic[_Rank, _Sample]):
     def __init__(self, samples: Mapping[_Rank, Sequence[_Sample]], most: int, shortest: int = 1) -> None:
         length = min(map(len, samples.values()))
         count = max(1, min(most, length // shortest))
-        edges = [length * number // count for number in range(count + 1)]
-        self._cut = {
-            rank: [own[len(own) - length :][start:end] for start, end in itertools.pairwise(edges)]
-            for rank, own in samples.items()
-        }
+        edges = [length * number // count - length for number in range(count)]  # counted back from the newest
+        self._samples, self._cuts = samples, list(map(slice, edges, [*edges[1:], None]))
 
     def compare(self, measure: Callable[[Sequence[_Sample]], float]) -> dict[_Rank, Comparison]:
-        values = {rank: list(map(measure, stretches)) for rank, stretches in self._cut.items()}
-        columns = [sorted(column) for column in zip(*values.values(), strict=True)]
-        return {
-            rank: Comparison(own, list(map(_median_without, own, columns)), len(values)) for rank, own in values.items()
-        }
+        values = {rank: [measure(own[cut]) for cut in self._cuts] for rank, own in self._samples.items()}
+        usual = zip(*map(_medians_of_others, zip(*values.values(), strict=True)), strict=True)
+        return {rank: Comparison(own, next(usual), len(values)) for rank, own in values.items()}
 
 
-def _median_without(value: float, ordered: list[float]) -> float:
-    """The median of the others, without a copy of the list for each of thousands of ranks."""
-    others = len(ordered) - 1
-    middle = ((others - 1) // 2, others // 2)
-    return sum(ordered[place + (ordered[place] >= value)] for place in middle) / 2
+def _medians_of_others(values: Sequence[float]) -> list[float]:
+    """For each value. Leaving one out moves the middle by a place at most, so one sorting serves thousands of ranks."""
+    ordered, others = sorted(values), len(values) - 1
+    (low, after_low), (high, after_high) = (ordered[place : place + 2] for place in ((others - 1) // 2, others // 2))
+    return [((after_low if low >= each else low) + (after_high if high >= each else high)) / 2 for each in values]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from dltrace.journal import events, records
-from dltrace.journal.events import Stall
+from dltrace.journal.events import SignalReceived, Stall
 from dltrace.journal.records import ProcessSample
 from dltrace.store import procfs
 from dltrace.store.folding import KEPT_HELPERS
@@ -60,9 +60,9 @@ class Node:
         return found
 
     @property
-    def signals(self) -> list[events.SignalReceived]:
+    def signals(self) -> list[SignalReceived]:
         """Those that its supervisors received."""
-        return [signal for each in self.supervisors for signal in each.events(events.SignalReceived)]
+        return [signal for each in self.supervisors for signal in each.events(SignalReceived)]
 
     @property
     def aborted(self) -> float | None:

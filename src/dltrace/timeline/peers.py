@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from dltrace.journal import events, records
 from dltrace.timeline.process import Process
@@ -34,9 +34,16 @@ def _linked(ranks: Iterable[int], links: Iterable[Iterable[int]]) -> dict[int, i
     return {rank: top(rank) for rank in leader}
 
 
+def _exchanging(ranks: list[Process]) -> Iterator[Process]:
+    """Those that have sent or received. Of the ranks that made the same calls, one is asked for all."""
+    firsts: dict[object, Process] = {}
+    for each in ranks:
+        first = firsts.setdefault((each.state.collective_digest, each.collective_count), each)
+        if any(call.operation in records.POINT_TO_POINT for call in first.calls.values()):
+            yield each
+
+
 def _neighbours(trainer: Process) -> list[int]:
-    if not any(call.operation in records.POINT_TO_POINT for call in trainer.calls.values()):
-        return []
     calls = (trainer.calls.get(each.call) for each in trainer.recent(records.Collective, _RECENT_CALLS))
     counts = collections.Counter(call.peer for call in calls if call and call.operation in records.POINT_TO_POINT)
     return [peer for peer, count in counts.items() if peer is not None and count >= _REGULAR]
@@ -45,7 +52,8 @@ def _neighbours(trainer: Process) -> list[int]:
 def pipelines(ranks: list[Process]) -> list[list[Process]]:
     """The sets of ranks that keep sending each other tensors."""
     numbers = {each.rank or 0: each for each in ranks}
-    chain = _linked(numbers, ((rank, peer) for rank, each in numbers.items() for peer in _neighbours(each)))
+    exchanging = _exchanging(list(numbers.values()))
+    chain = _linked(numbers, ((each.rank or 0, peer) for each in exchanging for peer in _neighbours(each)))
     found = collections.defaultdict(list)
     for rank, each in numbers.items():
         found[chain[rank]].append(each)

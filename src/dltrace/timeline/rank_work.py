@@ -32,6 +32,9 @@ class Work(NamedTuple):
     nice: int
 
 
+_SECONDS = slice(Work._fields.index("step"), Work._fields.index("cores"))
+
+
 class DeviceWork(NamedTuple):
     """A GPU's seconds in one timed step. One that waits for other ranks is busy, in NCCL's kernel."""
 
@@ -70,23 +73,18 @@ def timed_work(trainer: Process, window: int) -> list[Work]:
 
 
 def _work(phases: records.Phases, cost: events.StepCost) -> Work:
-    outside = max(0.0, phases.total - phases.wait - phases.backward - phases.collective)
+    """A wide job has this done 200,000 times, so it calls nothing that it need not."""
+    end, loader, total, wait, forward, backward, optimizer, collective, steps, *_ = phases
+    _, cpu, queued, backward_cpu, collecting, cores, nice, *_ = cost
+    outside = rest if (rest := total - wait - backward - collective) > 0 else 0.0
+    own = net if (net := outside + backward_cpu - collecting) > 0 else 0.0
     # A thread also queues as it wakes from a collective, which is no part of its own time.
-    queued = max(0.0, min(cost.queued, outside - cost.cpu))
-    own = max(0.0, outside + cost.backward_cpu - cost.collecting)
-    parts = [
-        phases.total,
-        phases.wait,
-        phases.forward,
-        cost.backward_cpu,
-        phases.optimizer,
-        own,
-        queued,
-        cost.collecting,
-    ]
-    if phases.steps > 1:
-        parts = [each / phases.steps for each in parts]
-    return Work._make((phases.time - (phases.total - phases.wait) / 2, phases.loader, *parts, *cost[-2:]))
+    queued = max(0.0, min(queued, outside - cpu)) if queued else 0.0
+    time = end - (total - wait) / 2
+    fields = [time, loader, total, wait, forward, backward_cpu, optimizer, own, queued, collecting, cores, nice]
+    if steps > 1:
+        fields[_SECONDS] = [each / steps for each in fields[_SECONDS]]
+    return tuple.__new__(Work, fields)
 
 
 def device_work(trainer: Process, window: int) -> list[DeviceWork]:
