@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from dltrace.journal import events, records
-from dltrace.journal.events import Stall
+from dltrace.journal.events import SignalReceived, Stall
 from dltrace.journal.records import ProcessSample
 from dltrace.store import procfs
 from dltrace.store.folding import KEPT_HELPERS
@@ -58,6 +58,11 @@ class Node:
         for sample in self.events(records.ProcessSample):
             found.setdefault(sample.pid, []).append(sample)
         return found
+
+    @property
+    def signals(self) -> list[SignalReceived]:
+        """Those that its supervisors received."""
+        return [signal for each in self.supervisors for signal in each.events(SignalReceived)]
 
     @property
     def aborted(self) -> float | None:
