@@ -27,15 +27,10 @@ def watched(run: Run) -> float:
     return float(run.info.settings.get(WATCHED, 0))
 
 
-def bare_name(function: str) -> str:
-    """Some releases of py-spy put the class in front."""
-    return function.rpartition(".")[2]
-
-
 def waiting_frame(stack: Sequence[Frame]) -> Frame | None:
     """The call of torch's in which a stack waits for a batch, for other ranks, or for gradients."""
     for frame in reversed(stack):
-        is_loader = frame.file.endswith("dataloader.py") and bare_name(frame.function) == "_next_data"
+        is_loader = frame.file.endswith("dataloader.py") and frame.function == "_next_data"
         if is_loader or frame.file.endswith("/distributed_c10d.py"):
             return frame
     is_backward = stack and "/torch/autograd/" in stack[0].file and stack[0].function.endswith("backward")
