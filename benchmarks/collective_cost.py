@@ -1,6 +1,6 @@
 """What dltrace adds to one collective and its wait, in CPU time of the calling thread.
 
-Traced and untraced rounds take turns in one process. Run: python benchmarks/collective_cost.py [gloo]
+Traced and untraced rounds take turns in one process. Run: python benchmarks/collective_cost.py [gloo|nccl]
 """
 
 import os
@@ -18,7 +18,8 @@ import dltrace
 from dltrace.agent.recorder import Recorder
 
 CALLS, ROUNDS = 500, 21
-TENSOR = torch.ones(1)
+BACKEND = sys.argv[1] if sys.argv[1:] else "fake"  # which does no work, and so adds no noise
+TENSOR = torch.ones(1, device="cuda" if BACKEND == "nccl" else "cpu")
 
 
 def direct():
@@ -43,6 +44,8 @@ def added(tracer, action, depth):
     tracer.uninstall()
     plain = microseconds(action, depth)
     tracer.install()
+    TENSOR.clone().requires_grad_().backward()  # a GPU marks collectives from the first step on
+    tracer.steps.timer.give_up()  # most steps are not timed
     return microseconds(action, depth) - plain, plain
 
 
@@ -51,9 +54,8 @@ if __name__ == "__main__":
         os.environ["DLTRACE_DIR"] = scratch
         dltrace.install()
         tracer = Recorder.current
-        backend = sys.argv[1] if sys.argv[1:] else "fake"  # which does no work, and so adds no noise
-        store = FakeStore() if backend == "fake" else dist.HashStore()
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        store = FakeStore() if BACKEND == "fake" else dist.HashStore()
+        dist.init_process_group(BACKEND, store=store, rank=0, world_size=1)
         for action, depth in ((direct, 0), (direct, 50), (through_an_operator, 0)):
             costs, plain = zip(*(added(tracer, action, depth) for _ in range(ROUNDS)), strict=True)
             name = f"{action.__name__.replace('_', ' ')}, {depth} frames deeper"

@@ -2,6 +2,7 @@ import os
 import re
 import statistics
 import subprocess
+import tempfile
 
 import pytest
 import torch
@@ -226,7 +227,9 @@ def test_a_gpu_that_fills_or_slows_over_time(workspace, case, kind, marker, ment
 
 @pytest.mark.slow
 def test_long_kernels_that_do_real_work_are_not_ended(workspace):
-    assert workspace.dltrace(*ABORT, LOOPS, "LongKernels").returncode == 0
+    # The script would wait for its turn itself, which is a hang.
+    turn = "flock", os.path.join(tempfile.gettempdir(), "dltrace-gpu-turn.lock")
+    assert workspace.run([*turn, *DLTRACE, *ABORT, LOOPS, "LongKernels"]).returncode == 0
     assert not problems(workspace.report())
 
 

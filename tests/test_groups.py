@@ -35,7 +35,8 @@ def test_subclasses_and_threads(workspace):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="a group of two backends needs a GPU")
 def test_async_save_in_a_group_of_two_backends(workspace):
     rank = recorded(workspace, "mixed")[0]
-    used = {(rank.groups[call.group].backend, call.in_background) for call in rank.calls.values()}
+    calls = [call for call in rank.calls.values() if call.operation != "barrier"]  # torch gives the last one to gloo
+    used = {(rank.groups[call.group].backend, call.in_background) for call in calls}
     assert used == {("gloo", True), ("nccl", False)}
 
 

@@ -22,7 +22,7 @@ class _Pair(NamedTuple):
 class Waits:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._events: list[int] = []
+        self.events: list[int] = []
         self._open: dict[object, _Pair] = {}
         self._pairs: list[_Pair] = []
 
@@ -31,7 +31,7 @@ class Waits:
         """In the current stream, unless told."""
         stream = self._device.current_stream() if stream is None else stream
         is_wanted = group is not None or stream == self._device.stream
-        if stream is not None and is_wanted and len(self._events) < _MOST_EVENTS:
+        if stream is not None and is_wanted and len(self.events) < _MOST_EVENTS:
             self._open[key] = _Pair(stream, group, size, self._record(stream))
 
     @shielded
@@ -40,17 +40,17 @@ class Waits:
             self._pairs.append(pair._replace(end=self._record(pair.stream)))
 
     def _record(self, stream: int) -> int:
-        self._events.append(self._device.record(stream))
-        return self._events[-1]
+        self.events.append(self._device.record(stream))
+        return self.events[-1]
 
     def release(self) -> None:
-        self._device.reuse(self._events)
+        self._device.reuse(self.events)
 
     def read(self) -> tuple[float, dict[int, list[float]]]:
         """The seconds for which the loop's stream waited, and each group's bytes with the seconds that they took."""
         waited = 0.0
         groups: dict[int, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
-        for stream, group, size, start, end in self._pairs if len(self._events) < _MOST_EVENTS else ():
+        for stream, group, size, start, end in self._pairs if len(self.events) < _MOST_EVENTS else ():
             if start and end and (seconds := self._device.seconds(start, end)):
                 waited += seconds * (stream == self._device.stream)
                 if group is not None and size:

@@ -23,6 +23,7 @@ from dltrace.journal.cells import WAITED
 
 _MOST_UNREAD = 32  # steps; the GPU is then so far behind that timing more of them tells nothing
 _MOST_MARKS = 1200  # in a step
+_FREE_READS, _PAUSE_AN_EVENT = 32, 0.005  # steps, and then seconds; tensor parallelism has thousands of events a step
 _LINES_NOTED = 12  # phases, whose lines are those of the first few steps
 _WARM_UP = 4  # steps that are read before one is watched
 _IDLE_SHARE = 0.1  # of a step, outside its wait for data; with less, syncs cannot cost much
@@ -55,7 +56,7 @@ class _State:
         self.phase, self.waited = "rest", 0.0
         self.anchors: dict[int, tuple[Marks, float]] = {}  # by device, a step that was read and when the GPU began it
         self.read = self.lines = self.watched = 0
-        self.usual = self.next_watch = 0.0
+        self.usual = self.next_watch = self.next_step = 0.0
         self.seems_idle = False
 
 
@@ -107,7 +108,8 @@ class DeviceTimer:
 
     def _opened(self) -> None:
         state, watch = self._state, self._watch
-        if self._steps.ignoring or len(state.unread) >= _MOST_UNREAD or not (devices := self._devices.used()):
+        is_due = len(state.unread) < _MOST_UNREAD and monotonic() >= state.next_step
+        if self._steps.ignoring or not is_due or not (devices := self._devices.used()):
             return
         state.open = step = _Step(list(map(Marks, devices)), self._steps.backwards)
         state.phase, state.waited = "rest", self._tracer.journal.cells[WAITED]
@@ -154,6 +156,8 @@ class DeviceTimer:
             step.release_waits()
             return
         step.loader, step.steps = phases.loader, phases.steps
+        if step.waits and state.read >= _FREE_READS:
+            state.next_step = phases.time + _PAUSE_AN_EVENT * len(step.waits.events)
         self._mark(step, "wait")
         if step.is_watched:
             passes, seconds = self._steps.backwards - step.backwards, phases.total - phases.wait
