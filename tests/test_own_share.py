@@ -14,6 +14,13 @@ def picks(tmp_path, source):
     return picks_by_rank(Frame(str(tmp_path / "train.py"), 1, "<module>"))
 
 
+def load(monkeypatch, path, source):
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    monkeypatch.setitem(sys.modules, path.stem, importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules[path.stem])
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -86,19 +93,27 @@ def test_a_share_in_a_helper_of_the_same_file(tmp_path, call, expected):
     [
         ("project", "helpers.prepare(x)", True),
         ("project", "renamed(x)", True),
+        ("project", "trainer.step(x)", True),
         ("project", "helpers.log(x)", False),
+        ("site-packages", "trainer.step(x)", False),
         ("site-packages", "helpers.prepare(x)", False),
     ],
 )
 def test_a_share_in_an_imported_helper(tmp_path, monkeypatch, folder, call, expected):
     script = f"import helpers\nfrom helpers import prepare as renamed\nfor x in []:\n    model({call})\n"
     (tmp_path / folder).mkdir()
-    for path, source in [(tmp_path / folder / "helpers.py", HELPERS), (tmp_path / "train.py", script)]:
-        path.write_text(source)
-        spec = importlib.util.spec_from_file_location(path.stem, path)
-        monkeypatch.setitem(sys.modules, path.stem, importlib.util.module_from_spec(spec))
-        spec.loader.exec_module(sys.modules[path.stem])
+    load(monkeypatch, tmp_path / folder / "helpers.py", HELPERS)
+    load(monkeypatch, tmp_path / "train.py", script)
     assert picks_by_rank(Frame(str(tmp_path / "train.py"), 3, "<module>")) is expected
+
+
+@pytest.mark.parametrize("imported", ["import nets", "from nets import Net"])
+@pytest.mark.parametrize(("result", "expected"), [("x[rank::world]", True), ("x.to(rank)", False)])
+def test_a_share_in_a_models_forward(tmp_path, monkeypatch, imported, result, expected):
+    model = f"class Base:\n    def forward(self, x):\n        return {result}\nclass Net(Base): ...\n"
+    load(monkeypatch, tmp_path / "nets.py", model)
+    load(monkeypatch, tmp_path / "train.py", f"{imported}\nfor x in []:\n    net(x)\n")
+    assert picks_by_rank(Frame(str(tmp_path / "train.py"), 2, "<module>")) is expected
 
 
 def test_code_without_source_takes_no_share():

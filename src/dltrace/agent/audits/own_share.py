@@ -64,18 +64,37 @@ def _module_of(file: str) -> ModuleType | None:
     return next((each for each in modules if vars(each).get("__file__") == file), None)
 
 
+def _source_of(value: Any) -> tuple[str, str] | None:
+    """The file and name of a function."""
+    if type(value) in (staticmethod, classmethod):
+        value = value.__func__
+    if type(value) is FunctionType:
+        value = vars(value).get("__wrapped__", value)
+    return (value.__code__.co_filename, value.__code__.co_name) if type(value) is FunctionType else None
+
+
+def _classes(module: ModuleType | None) -> list[type]:
+    """Those that a file can name, by itself or through the user's modules that it imports, with their bases."""
+    values = list(vars(module).values()) if module else []
+    for imported in [each for each in values if type(each) is ModuleType]:
+        if is_users(vars(imported).get("__file__") or ""):
+            values += list(vars(imported).values())
+    return [base for each in values if issubclass(type(each), type) for base in each.__mro__]
+
+
 def _helpers(file: str, code: list[str]) -> Iterator[Frame]:
-    """The user's functions that the code may call: imported ones, and any of that name in its own file."""
+    """The user's functions that the code may call: imported ones, and any of that name in its own file or classes."""
     module = _module_of(file)
-    for called in dict.fromkeys(_CALLED.findall("\n".join(code))):
+    classes, sources = _classes(module), []
+    # A model is called under any name.
+    for called in dict.fromkeys([*_CALLED.findall("\n".join(code)), "model.forward"]):
         value: Any = module
         for name in called.split("."):
             value = vars(value).get(name) if type(value) is ModuleType else None
-        home = file
-        if type(value) is FunctionType:
-            value = vars(value).get("__wrapped__", value)
-        if type(value) is FunctionType:
-            home, name = value.__code__.co_filename, value.__code__.co_name
+        sources.append(_source_of(value) or (file, name))
+        if value is None and "." in called:
+            sources += filter(None, (_source_of(vars(each).get(name)) for each in classes))
+    for home, name in dict.fromkeys(sources):
         if is_users(home):
             yield from (each for each in _definitions(home) if each.function == name)
 
