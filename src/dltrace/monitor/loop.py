@@ -1,4 +1,4 @@
-"""The monitor's life: a tick twice a second until the job ends, and then the verdict."""
+"""The monitor's life: a tick once or twice a second until the job ends, and then the verdict."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from dltrace.timeline.loading import load_run
 from dltrace.timeline.recording import Recording
 from dltrace.timeline.run import Run
 
-_TICK = 0.5
+_TICK, _CROWDED_TICK, _CROWD = 0.5, 1.0, 32  # seconds, and processes; each one adds to the cost of a tick
 _REHEARSAL_WAIT = 5.0
 _COPY_LAG = 1.5  # seconds by which another node's record may lag on a network file system
 _ALL_NODES_UP_TO = 16  # in a wider job, only the first node's monitor reads the others' records
@@ -104,10 +104,11 @@ class _Monitor:
             self._attempt("export", self._publisher.tick)
             if profiler:
                 self._attempt("profile", lambda: profiler.follow(roster.with_role("trainer", "worker")))
-            if self._mirror and (ticks := ticks + 1) % 2:
+            is_crowded = len(roster.living) > _CROWD
+            if self._mirror and (is_crowded or (ticks := ticks + 1) % 2):
                 self._attempt("copying to the run's folder", self._mirror.copy)
                 self._attempt("kernel traces", lambda: capture.pass_on(self._node.folder, self._node.journals))
-            signal.sigtimedwait({WAKE_SIGNAL}, _TICK)
+            signal.sigtimedwait({WAKE_SIGNAL}, _CROWDED_TICK if is_crowded else _TICK)
             self._sample()
         self._finish()
 

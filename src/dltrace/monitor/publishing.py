@@ -30,7 +30,7 @@ from dltrace.timeline.recording import Recording
 from dltrace.timeline.run import Run
 
 _INTERVAL = 2.0
-_CPU_SHARE = 0.005
+_CPU_SHARE, _CPU_SHARE_OF_THE_LOG = 0.005, 0.002  # the second where no dashboard waits for the news
 _TIME_SHARE = 0.05  # for a slow file system, where reading takes time but no CPU
 _SLACK = 5.0  # seconds by which a record may follow the time that it bears
 _EXIT_WAIT = 4.0
@@ -62,8 +62,8 @@ class Publisher:
             self._round()
             gc.collect()  # a timeline is full of cycles, and would otherwise still be there beside the next
         finally:
-            now = time.monotonic()
-            self._due = now + max(_INTERVAL, (time.thread_time() - cpu) / _CPU_SHARE, (now - start) / _TIME_SHARE)
+            now, share = time.monotonic(), _CPU_SHARE if self._destinations else _CPU_SHARE_OF_THE_LOG
+            self._due = now + max(_INTERVAL, (time.thread_time() - cpu) / share, (now - start) / _TIME_SHARE)
 
     def finish(self, diagnosis: Diagnosis) -> None:
         deadline, run = time.monotonic() + _EXIT_WAIT, diagnosis.run

@@ -14,7 +14,7 @@ from dltrace.timeline.run import Run
 
 _CHECK_EVERY_RECORD_UP_TO = 400_000  # about a second's work; beyond it, only what the rules read is checked
 _LARGEST_RING, _RECORDS_A_FILE = 32_768, 100  # the second is what opening a file's lanes costs, counted in records
-_MONITOR_SILENCE = 30.0  # seconds; it beats twice a second, but taking stacks can hold it up
+_MONITOR_SILENCE = 30.0  # seconds; it beats every second, but taking stacks can hold it up
 _MOST_NAMED = 3  # files or processes in one sentence
 _OF_A_FAILURE: dict[type[Any], str] = {events.Fork: "fork", events.EpochStart: "epoch", events.SignalSent: "signal"}
 

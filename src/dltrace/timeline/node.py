@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dltrace.timeline.process import Process
 
 _T = TypeVar("_T")
-_HEARTBEAT_LOST = 30.0  # seconds; a monitor beats twice a second, and its copy may lag
+_HEARTBEAT_LOST = 30.0  # seconds; a monitor beats every second, and its copy may lag
 
 
 @dataclass(eq=False)
