@@ -98,3 +98,12 @@ def test_a_fault_in_the_loop_that_ray_runs_on_a_thread(workspace, fault, kind):
     require(STACKS["ray"])
     assert run(workspace, STACKS["ray"], fault=fault).returncode != 0
     check_cause(workspace.report(), DATA, kind, fault, rank=1)
+
+
+@pytest.mark.slow
+def test_ranks_that_ray_kills_after_their_training(workspace, monkeypatch):
+    require(STACKS["ray"])
+    monkeypatch.setitem(ENVIRONMENT, "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S", "1")
+    assert run(workspace, STACKS["ray"], fault="slow_exit").returncode == 0
+    assert not problems(workspace.report())
+    assert not any(each.is_alive for each in workspace.timeline().trainers)

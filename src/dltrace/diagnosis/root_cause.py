@@ -131,7 +131,7 @@ def survived(inquiry: Inquiry, run: Run) -> Iterator[Finding]:
 
 def _outlived(inquiry: Inquiry, run: Run, trainer: Process, ending: Finding | None) -> Finding | None:
     if ending and ending.kind is Kind.EXTERNAL_SIGNAL and trainer.events(events.Ended):
-        ending = None  # its work was done: Jupyter ends a kernel that takes a few seconds to exit
+        ending = None  # its work was done: Jupyter and Ray kill a process that takes a few seconds to exit
     death = ending or endings.of_workers(inquiry, origins.last_deaths(trainer.workers))
     if not (symptom := death or endings.of_caught_error(inquiry, trainer)):
         return None

@@ -1,11 +1,13 @@
 """Ray Train's ranks are actors, which Ray's own daemon starts. The driver prints their losses."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
 import ray
 import ray.train.torch
+import torch
 from torch.utils.data import DataLoader
 from training import BATCH, Rows, fit, new_model, say
 
@@ -16,6 +18,8 @@ def train(config):
     fit(model, loader, after_step=lambda loss: losses.append(float(loss)))
     with tempfile.TemporaryDirectory() as folder:
         ray.train.report({"losses": losses}, ray.train.Checkpoint.from_directory(folder))
+    if os.environ.get("FAULT") == "slow_exit":  # so that Ray has to kill it
+        torch.distributed.destroy_process_group = lambda: signal.raise_signal(signal.SIGSTOP)
 
 
 ray.init(

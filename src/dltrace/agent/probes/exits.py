@@ -111,17 +111,17 @@ def _wrap_run(tracer: Tracer, original: Function) -> Function:
             if tracer.journal.role == "trainer":
                 if not isinstance(error, SystemExit):
                     record_uncaught(tracer, error)
-                _record_end(tracer, status_of(error.code) if isinstance(error, SystemExit) else 1)
+                record_end(tracer, status_of(error.code) if isinstance(error, SystemExit) else 1)
             hide_frame(error)
             raise
         if tracer.journal.role == "trainer":
-            _record_end(tracer, 0)
+            record_end(tracer, 0)
 
     return run
 
 
 @shielded
-def _record_end(tracer: Tracer, status: int | None) -> None:
+def record_end(tracer: Tracer, status: int | None) -> None:
     tracer.emit(events.Ended(monotonic(), status, versions()))
     tell(tracer.on.ended)
 
@@ -132,4 +132,4 @@ def _at_exit(tracer: Tracer) -> None:
     if error is not None and not (hasattr(sys, "ps1") or {"IPython", "pytest"} & sys.modules.keys()):
         record_uncaught(tracer, error)
     if tracer.journal.role == "trainer":
-        _record_end(tracer, None)
+        record_end(tracer, None)

@@ -1,4 +1,4 @@
-"""Ray Train runs the loop on a thread of an actor, catches its error, and later ends the actor with status 1."""
+"""Ray Train runs the loop on a thread of an actor, catches its error, and later ends or kills the actor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from dltrace.agent.patching import Function, hide_frame
-from dltrace.agent.probes.exits import record_uncaught
+from dltrace.agent.probes.exits import record_end, record_uncaught
 from dltrace.agent.tracer import Tracer
 
 
@@ -18,16 +18,22 @@ def install(tracer: Tracer, module: Any) -> None:
 
 def _wrap_run(tracer: Tracer, original: Function) -> Function:
     def run(runner: Any, target: Callable[[], Any]) -> Any:
+        if tracer.steps.backwards:  # Ray runs its health checks this way too, beside the loop
+            return original(runner, target)
+
         @wraps(target)
         def train() -> Any:
             tracer.steps.thread = threading.get_ident()
             try:
-                return target()
+                result = target()
             except BaseException as error:
                 if isinstance(error, Exception):
                     record_uncaught(tracer, error)
                 hide_frame(error)
                 raise
+            if tracer.steps.backwards and tracer.steps.thread == threading.get_ident():
+                record_end(tracer, None)
+            return result
 
         return original(runner, train)
 
