@@ -32,7 +32,7 @@ def _wrap_run(tracer: Tracer, original: Function) -> Function:
                 hide_frame(error)
                 raise
             if tracer.steps.backwards and tracer.steps.thread == threading.get_ident():
-                record_end(tracer, None)
+                record_end(tracer, 0)
             return result
 
         return original(runner, train)

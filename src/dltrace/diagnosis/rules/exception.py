@@ -49,7 +49,7 @@ def exited(process: Process) -> Finding | None:
     call = call if call and call.status == process.status else None
     # If Python ran its exit handlers and nothing called exit, only a bare `raise SystemExit` is left.
     end = call or process.last(events.Ended)
-    if end is None:
+    if end is None or end.status == 0:  # its own code had ended well
         return None
     return Finding(
         Kind.EXCEPTION,
