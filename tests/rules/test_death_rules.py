@@ -272,3 +272,14 @@ def test_workers_that_take_the_sigterm_at_exit_quietly(job, method, status):
 def test_workers_that_torch_gave_up_waiting_for(job, trainer):
     terminates(trainer, "_shutdown_workers", 0)
     check(job, "worker-shutdown", "proven", "after waiting 5 s")
+
+
+@pytest.mark.parametrize("status", [1, -signal.SIGKILL])
+def test_a_rank_that_ray_ends_after_its_training(job, status):
+    trainer = job.trainer().iterates().takes(5).ends_epoch()
+    trainer.emit(events.Ended, 0, {"ray": "2.61.0"})
+    trainer.exits(status)
+    job.supervisor.emit(events.Ended, 0)
+    job.monitor.emit(events.Ended, 0)
+    job.has_ended = True
+    assert job.timeline().outcome == "ok" and not job.findings()
