@@ -26,6 +26,8 @@ ABORT = ["--hang-after", "10", "--on-hang", "abort"]
         slow("crossed_groups", "collective-mismatch", "crosses", {}),
         slow("uneven", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
         slow("uneven_exit", "uneven-inputs", None, {"rank": 1, "mentions": ["30"]}),
+        slow("stops_early", "collective-mismatch", None, {"rank": 1, "mentions": ["when to stop", "2 epochs"]}),
+        slow("stops_early_exit", "uneven-inputs", None, {"rank": 1, "mentions": ["after 2 epochs"]}),
         ("skips_backward", "skipped-backward", None, {"rank": 1, "batch": 5}),
         slow("extra_backward", "skipped-backward", "once more", {"rank": 0, "mentions": ["equally often"]}),
         slow("unused", "unused-parameters", None, {"rank": 1, "batch": 5, "mentions": ["extra.weight"]}),

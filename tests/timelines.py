@@ -157,6 +157,11 @@ class Trainer(Process):
             self.workers.append(worker)
         return self
 
+    def iterates_again(self):
+        """Begins the next epoch of the first loader."""
+        self.epoch, self.batch = self.epoch + 1, -1
+        return self.emit(events.EpochStart, self.epoch, 1, self.epoch - 1, user(LOOP_LINE), True)
+
     def takes(self, batches=1, wait=0.0, work=0.01, backward=True):
         """Works through batches. With no loader, these are steps."""
         for _ in range(batches):

@@ -93,6 +93,29 @@ def test_a_rank_that_runs_out_of_data(job, ranks):
     check(job.hangs(), "uneven-inputs", "proven", "after 5 batches", rank=1, batch=5)
 
 
+def with_one_epoch_fewer(ranks, epochs):
+    for rank in ranks * (epochs - 1):
+        rank.ends_epoch().iterates_again().takes(5)
+    ranks[0].ends_epoch().iterates_again().takes()
+    return ranks[1].ends_epoch()
+
+
+def test_a_rank_that_stops_early_and_ends(job, ranks):
+    with_one_epoch_fewer(ranks, 3).exits(0)
+    check(job.hangs(), "uneven-inputs", "proven", "after 3 epochs", rank=1)
+
+
+def test_a_new_call_between_later_epochs_may_be_an_early_stop(job, ranks):
+    closes(with_one_epoch_fewer(ranks, 3))
+    assert proven_hang(job.hangs().timeline())
+    check(job, "collective-mismatch", "likely", "decide together when to stop", BARRIER_LINE, rank=1)
+
+
+def test_a_new_call_after_the_first_epoch_is_a_stray_one(job, ranks):
+    closes(with_one_epoch_fewer(ranks, 1))
+    check(job.hangs(), "collective-mismatch", "proven", line=BARRIER_LINE, rank=1)
+
+
 def test_uneven_inputs_under_join(job, ranks):
     ranks[0].emit(events.JoinUsed).takes()
     closes(ranks[1].ends_epoch())

@@ -71,7 +71,7 @@ def train(rank):
     loader = DataLoader(rows, batch_size=4, sampler=sampler, num_workers=int(CASE.startswith("worker")))
 
     def epochs():
-        for _ in range(2):
+        for _ in range(3 - rank if CASE.startswith("stops_early") else 2):
             for step, batch in enumerate(loader):
                 loss = model(batch, use_extra=not (CASE.startswith("unused") and rank == 1 and step == 5)).mean()
                 if CASE == "skips_backward" and rank == 1 and step == 5:
@@ -160,6 +160,6 @@ elif __name__ == "__main__":
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{attempt}", rank=rank, world_size=size)
     main(dist.get_rank())
-    if CASE != "uneven_exit":
+    if not CASE.endswith("_exit"):
         dist.barrier()
     dist.destroy_process_group()

@@ -108,6 +108,7 @@ RULES: list[Rule] = [
     OnDeadlock(skipped_backward.skipped),
     OnDeadlock(uneven_inputs.fewer_batches),
     OnDeadlock(skipped_backward.extra),
+    OnDeadlock(uneven_inputs.fewer_epochs),
     OnDeadlock(uneven_inputs.fewer_steps),
     OnDeadlock(collective_mismatch.different_calls),
     OnDeadlock(collective_mismatch.circular_wait),

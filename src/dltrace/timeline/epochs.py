@@ -58,6 +58,12 @@ class Epoch:
         last = last if last is None or last.epoch == self.start.id else next(reversed(self.steps), None)
         return last.batch + 1 if last else 0
 
+    @property
+    def ordinal(self) -> int:
+        """Which pass of its loop this is, from 1. The loop may make a new loader for each."""
+        earlier = (each for each in self.trainer.epochs.values() if each.start.id < self.start.id)
+        return 1 + max(self.start.number, sum(each.sites == self.sites for each in earlier))
+
     def ran_backward(self, batch: int) -> bool | None:
         """Whether a backward pass came between that batch and the next; None if the batch is not in the record."""
         before = {step.batch: step.backwards for step in self.steps}

@@ -70,6 +70,17 @@ class Split(NamedTuple):
         return None
 
     @property
+    def last_shared_epoch(self) -> Epoch | None:
+        """The last epoch of the side behind, if it ended and the other side reduces gradients in a later one."""
+        if not self.lone_reduction:
+            return None
+        ahead, reduction, behind, _ = self.lone_reduction
+        if (ours := ahead.first.epochs.get(reduction.epoch)) is None:
+            return None
+        alike = [each for each in behind.first.epochs.values() if each.sites == ours.sites]
+        return alike[-1] if alike and alike[-1].end and alike[-1].ordinal < ours.ordinal else None
+
+    @property
     def story(self) -> list[str]:
         """How the calls drifted and clashed, in sentences."""
         made, missed = [], []

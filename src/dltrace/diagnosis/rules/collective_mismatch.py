@@ -48,6 +48,14 @@ def different_calls(attempt: Attempt) -> Finding | None:
                 f"and {behind.backwards:,} on {behind.name}"
             )
             found.fix += " If it has no condition, make every rank run the same number of steps."
+        # A stray call in the loop would mostly have shown after the first epoch, so this one may come after the loop.
+        elif instead and not behind.uses(instead) and (last := split.last_shared_epoch) and last.ordinal > 1:
+            found.confidence, found.proves_hang = LIKELY, True
+            found.evidence.append(
+                f"{ahead.name} began another epoch, so {behind.name} may have stopped early, "
+                f"after {words.count(last.ordinal, 'epoch')}"
+            )
+            found.fix += " If it comes after the loop, decide together when to stop: all_reduce the flag."
     return found
 
 

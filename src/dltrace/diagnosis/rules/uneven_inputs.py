@@ -40,6 +40,28 @@ def fewer_batches(attempt: Attempt) -> Finding | None:
     return None
 
 
+def fewer_epochs(attempt: Attempt) -> Finding | None:
+    """A rank has ended. One that waits in a collective instead may only have strayed into it between two epochs."""
+    split = attempt.split
+    if not (split and split.lone_reduction and (last := split.last_shared_epoch)):
+        return None
+    longer, reduction, shorter, instead = split.lone_reduction
+    if instead or shorter.awaited:
+        return None
+    return Finding(
+        Kind.UNEVEN_INPUTS,
+        ERROR,
+        PROVEN,
+        Blame.CODE,
+        f"{shorter.name} ended after {words.count(last.ordinal, 'epoch')}, while {longer.name} began another",
+        "Decide together when to stop: all_reduce the flag, or the validation loss that sets it.",
+        shorter.first,
+        split.time,
+        evidence=split.story,
+        places=at("iterated here", last.start.site) + at(f"{longer.name} waits here", reduction.call.site),
+    )
+
+
 def fewer_steps(attempt: Attempt) -> Finding | None:
     """With no loader, no record shows a loop's end. A rank that exits or meets a new barrier has probably left it."""
     split = attempt.split
