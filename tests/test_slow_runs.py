@@ -32,6 +32,11 @@ def test_a_list_of_outputs_is_named(workspace):
 
 
 @pytest.mark.slow
+def test_a_list_that_only_a_hook_holds_is_named(workspace):
+    check_cause(report_of(workspace, "keeps_in_a_hook"), SCRIPT, "trainer-memory-growth", "hooks", ["`seen`"])
+
+
+@pytest.mark.slow
 def test_a_leak_is_printed_while_the_job_runs(workspace):
     log = workspace.folder / "log"
     with log.open("w") as file:
@@ -86,6 +91,13 @@ def test_a_larger_batch_is_no_slowdown(workspace):
         pytest.skip("this torch does not tell the shapes in a graph")
     assert problems(report) == []
     assert "The batch grew" in " ".join(map(text, report["findings"]))
+
+
+@pytest.mark.slow
+def test_larger_images_are_no_slowdown(workspace):
+    report = report_of(workspace, "resizes")
+    assert problems(report) == []
+    assert "input grew to 32,768 numbers, from 4,608" in " ".join(map(text, report["findings"]))
 
 
 @pytest.mark.slow

@@ -140,15 +140,24 @@ def cores(job, seconds=1.0, **changes):
     job.monitor.emit(events.CpuSample, *quiet._replace(**changes)[1:])
 
 
-def paces(job, milliseconds, later=None, later_cores=None, phase="forward", trainer=None, each_second=None):
+def paces(
+    job,
+    milliseconds,
+    later=None,
+    later_cores=None,
+    phase="forward",
+    trainer=None,
+    each_second=None,
+    inputs=lambda _: 512,
+):
     """A minute of steps that take `milliseconds(second)`. The `later` changes hold from second 30."""
     trainer, count = trainer or job.trainer().takes(), 0
     for second in range(60):
         job.wait(1)
         steps = int(1000 / milliseconds(second))
         count += steps
-        pace = events.Pace(0, count, 0, steps, steps, 1.0, 0.0, outputs=32, trained=1000)._replace(**{phase: 0.9})
-        trainer.emit(events.Pace, *pace._replace(**(later if second >= 30 and later else {}))[1:])
+        pace = events.Pace(0, count, 0, steps, steps, 1.0, 0.0, outputs=32, trained=1000, inputs=inputs(second))
+        trainer.emit(events.Pace, *pace._replace(**{phase: 0.9}, **(later if second >= 30 and later else {}))[1:])
         cores(job, **(later_cores if second >= 30 and later_cores else {}))
         if each_second:
             each_second(second)
@@ -198,6 +207,7 @@ def test_no_slowdown(job, milliseconds):
     ("how", "mentions"),
     [
         ({"later": {"outputs": 64}}, "The batch grew"),
+        ({"later": {"inputs": 9000}}, "input grew"),
         ({"later": {"trained": 9000}}, "More is trained"),
         ({"later_cores": {"waited": 0.6, "foreign": 1.6}}, "Other programs"),
         ({"later_cores": {"waited": -1.0, "foreign": 1.6}}, "Other programs"),
@@ -207,6 +217,11 @@ def test_no_slowdown(job, milliseconds):
 def test_more_work_or_a_neighbour_is_only_a_note(job, how, mentions):
     paces(job, sudden, **how)
     check(job, "slowdown", "likely", mentions, severity="info")
+
+
+def test_an_input_that_never_stops_growing_is_no_excuse(job):
+    paces(job, lambda second: 10 + second / 2, inputs=lambda second: 512 + 30 * second)
+    check(job, "slowdown", "likely", "input grew", severity="warning")
 
 
 def test_a_neighbour_that_holds_nothing_up_is_no_excuse(job):
@@ -246,6 +261,7 @@ SHAPE = "0/3: tensor 'x' size mismatch at index 1. expected 13, actual 14"
     [
         (SHAPE, "dynamic=True", 9),
         ('0/1: n == 7  # x * n\nUser stack trace:\n  File "/home/me/train.py", line 5, in forward', "as a tensor", 5),
+        ("0/1: self.tag == 'step 7'", "same from call to call", 9),
         ("0/1: ___check_obj_id(fn, 1403), type=<class 'function'>", "before the loop", 3),
     ],
 )

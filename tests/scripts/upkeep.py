@@ -50,6 +50,17 @@ def keeps_outputs():
         time.sleep(0.02)
 
 
+def keeps_in_a_hook():
+    def watch(layer):
+        seen = []
+        layer.register_forward_hook(lambda *_: seen.append(block()))  # hooks
+
+    watch(model)
+    for _ in range(300):
+        step()
+        time.sleep(0.02)
+
+
 def keeps_graphs_until_told():
     total = 0
     while not Path("stop").exists():
@@ -109,6 +120,14 @@ def slows(how):
         step()
     for _ in for_seconds(8, pause=0.2):
         step(64 if how == "batch" else 8)
+
+
+def resizes():
+    """The loss comes from as many numbers as before."""
+    net = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten(), model)
+    for size, seconds, pause in ((24, 7, 0.02), (64, 8, 0.2)):
+        for _ in for_seconds(seconds, pause):
+            net(torch.rand(8, 1, size, size)).square().mean().backward()
 
 
 def compiles(how):

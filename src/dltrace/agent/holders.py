@@ -7,7 +7,7 @@ import contextlib
 import dis
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ _LONGEST_SUM = 200  # terms that are followed; no single step's loss has as many
 _MOST_HOLDERS, _PARTS_OF_AN_ITEM = 4, 16
 _IS_FUNCTION = 1  # CO_OPTIMIZED
 _OUR_REFERENCES = 3  # the frame's, our variable and the argument; with more, the program called `locals()`
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")  # of a module
 _ADDING = ("append", "appendleft", "extend", "add", "insert", "setdefault", "update")
 
 
@@ -92,7 +93,10 @@ def _variables() -> Iterator[_Variable]:
         if _is_a(value, dict) and dict.__len__(value) <= _FEW_KEYS:
             entries = [(key, each) for key, each in list(dict.items(value)) if _is_a(each, _CONTAINERS)]
             queue += (_Variable(f"{name}[...]", each, codes, depth + 1) for _, each in entries)
+        if _is_users_function(value):
+            queue += (_Variable(*each, [value.__code__], depth) for each in _closure(value))
         if attributes := _attributes(value):
+            queue += (_Variable(name, each, [], depth) for each in _hooks(attributes))
             codes = _users_code(vars(type(value))) + codes
             members = {
                 **attributes,
@@ -101,9 +105,31 @@ def _variables() -> Iterator[_Variable]:
             queue += (_Variable(f"{name}.{key}", each, codes, depth + 1) for key, each in members.items())
 
 
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and is_users(value.__code__.co_filename)
+
+
 def _users_code(namespace: Any) -> list[CodeType]:
-    functions = (each for each in list(namespace.values()) if type(each) is FunctionType)
-    return [each.__code__ for each in functions if is_users(each.__code__.co_filename)]
+    return [each.__code__ for each in list(namespace.values()) if _is_users_function(each)]
+
+
+def _hooks(attributes: dict[str, Any]) -> list[FunctionType]:
+    tables = (attributes.get(name, ()) for name in _HOOK_TABLES)
+    return [hook for table in tables if _is_a(table, dict) for hook in dict.values(table) if _is_users_function(hook)]
+
+
+def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not set yet
+            yield name, cell.cell_contents
+
+
+def _with_inner(codes: Iterable[Any]) -> Iterator[CodeType]:
+    """Each before the lambdas and functions that it defines."""
+    for code in codes:
+        if type(code) is CodeType:
+            yield code
+            yield from _with_inner(code.co_consts)
 
 
 def _terms(total: Any) -> int:
@@ -155,7 +181,7 @@ def _holder(name: str, value: Any, length: int) -> Holder:
 def _site(variable: _Variable) -> Frame | None:
     """The line that adds to it, or else the last one that sets it."""
     name, setting = variable.name.replace("[...]", "").rpartition(".")[2], None
-    for code in variable.codes:
+    for code in _with_inner(variable.codes):
         if name in code.co_names + code.co_varnames + code.co_cellvars + code.co_freevars:
             lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
             for _, group in itertools.groupby(dis.get_instructions(code), lambda each: lines.get(each.offset)):  # noqa: B023

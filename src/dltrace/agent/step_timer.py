@@ -100,9 +100,10 @@ class StepTimer:
         if self._module_hooks is not None:
             self._module_hooks.pop(_HOOK_KEY, None)
 
-    def _forward_begins(self, *hook_arguments: Any) -> None:
+    def _forward_begins(self, module: Any = None, arguments: tuple[Any, ...] = ()) -> None:
         """Runs for the outermost module alone, so its cost does not grow with the model."""
         self._unwatch()
+        tell(self._on.model_called, arguments)
         self._forward_since = monotonic() - self.collective
         tell(self._on.phase_began, "forward")
 

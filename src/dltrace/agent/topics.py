@@ -18,6 +18,7 @@ class Topics:
         self.step_ended: list[Callable[[int, int], object]] = []
         self.timed_step_opened: Plain = []
         self.phase_began: list[Callable[[str], object]] = []  # forward, backward, optimizer or rest, in a timed step
+        self.model_called: Told = []  # the outermost module's positional arguments, in a timed step. Do not keep them.
         self.timed_step_closed: Told = []  # its `records.Phases`, or None if it was given up
         self.before_backward: Told = []  # the tensor or tensors that were passed
         self.after_backward: Told = []

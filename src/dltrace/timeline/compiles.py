@@ -14,7 +14,7 @@ SHAPE, VALUE, OBJECT, OTHER = "shape", "value", "object", "other"
 _SORTS = {
     SHAPE: re.compile(r"(?:size|stride|rank) mismatch|\.size\(\)|\.stride\(\)|^len\("),
     OBJECT: re.compile(r"___check_(?:obj|type)_id|\.__code__|deallocated|invalidated|BACKEND_MATCH"),
-    VALUE: re.compile(r" == "),
+    VALUE: re.compile(r" == -?\d"),
 }
 _PLACE = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 

@@ -29,7 +29,7 @@ class Stretch:
         self.usual = 0.0  # the length of a step in the stretch before
         self.timed: list[records.Phases] = []
         self.loaders: dict[int, int] = {}  # by epoch
-        self.loader_before = self.outputs = 0
+        self.loader_before = self.outputs = self.inputs = 0
         self.trained: dict[int, int] = {}  # by optimizer
         self.wants_loss, self.records = True, Backoff(monotonic())
         self.start_sums(records.NO_LOADER)
@@ -61,6 +61,12 @@ def install(tracer: Tracer, torch: Any) -> None:
             parameters = (each for group in optimizer.param_groups for each in group["params"])
             stretch.trained[id(optimizer)] = sum(each.numel() for each in parameters if each.requires_grad)
 
+    def model_called(arguments: tuple[Any, ...], /) -> None:
+        # A subclass may run the user's code when asked, and `jit.trace` would record the question.
+        if arguments and type(arguments[0]) is torch.Tensor and not torch.jit.is_tracing():
+            stretch.inputs = arguments[0].numel()
+
+    tracer.subscribe(tracer.on.model_called, model_called)
     tracer.subscribe(tracer.on.tick, partial(_tick, tracer, stretch))
     tracer.subscribe(tracer.on.timed_step_closed, lambda phases: stretch.timed.extend([phases] if phases else []))
     tracer.subscribe(tracer.on.epoch_began, partial(_begin_epoch, stretch))
@@ -118,6 +124,6 @@ def _record(tracer: Tracer, stretch: Stretch, now: float) -> None:
     phases = [each * stretch.steps / max(stretch.timed_steps, 1) for each in stretch.phases.values()]
     counts = tracer.steps.count, stretch.loader, stretch.steps, stretch.backwards
     work = stretch.outputs, sum(stretch.trained.values()), sys.modules["torch"].get_num_threads()
-    tracer.journal.lanes[events.Pace](now, *counts, stretch.seconds, stretch.wait, *phases, *work)
+    tracer.journal.lanes[events.Pace](now, *counts, stretch.seconds, stretch.wait, *phases, *work, stretch.inputs)
     stretch.start_sums(stretch.loader)
-    stretch.wants_loss, stretch.trained = True, {}
+    stretch.wants_loss, stretch.trained, stretch.inputs = True, {}, 0

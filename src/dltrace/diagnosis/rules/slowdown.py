@@ -20,6 +20,7 @@ _MOST_TRAINERS = 4  # ranks keep step with each other
 _NOTICEABLE, _MUCH_LOST = 1.3, 120.0  # times as long, which deserves a warning once that many seconds are lost
 _STRIKING, _WORTH_SAYING = 1.8, 3.0  # the same for a short run; a shared machine's caches and clocks explain less
 _MORE_WORK = 1.2  # times the batch, the trained parameters or the backward passes
+_RECORDS_A_SIZE = 3  # on average; an input that grows by mistake has a new size in each
 _NEW_NEIGHBOUR = 0.25  # cores
 _MORE_MEMORY, _LEAST_MEMORY = 1.2, 50 << 20
 _SLOWED_CLOCKS = 0x08 | 0x20 | 0x40 | 0x80  # NVML's reasons: a hardware slowdown, heat twice, and the power brake
@@ -52,6 +53,16 @@ def _more_work(change: Change) -> Iterator[str]:
         before, lately = change.before.typical(measure), change.lately.typical(measure)
         if lately > before * _MORE_WORK and (before or is_always_known):
             yield text.format(f"{lately:,.0f}", f"{before:,.0f}")
+
+
+def _input_growth(change: Change) -> tuple[str, bool]:
+    """A sentence if the model's input grew, and whether it rests at each size, as one that follows a schedule does."""
+    before, lately = ([pace.inputs for pace in each.paces if pace.inputs] for each in (change.before, change.lately))
+    if not (before and lately) or min(lately) <= statistics.median(before) * _MORE_WORK:
+        return "", False
+    sizes = [pace.inputs for pace in change.before.paces + change.after.paces if pace.inputs]
+    grew = f"The model's input grew to {statistics.median(lately):,.0f} numbers, from {statistics.median(before):,.0f}"
+    return grew, len(set(sizes)) * _RECORDS_A_SIZE <= len(sizes)
 
 
 def _levels(change: Change, samples: list[_Sample], measure: Callable[[_Sample], float]) -> tuple[float, float]:
@@ -93,6 +104,8 @@ def _throttled_gpus(change: Change) -> list[int]:
 def _finding(change: Change) -> Finding:
     trainer, before, lately = change.trainer, change.before, change.lately
     use, earlier, more_work = _use(change, lately), _use(change, before), list(_more_work(change))
+    input_growth, is_scheduled = _input_growth(change)
+    is_meant = bool(more_work) or is_scheduled
     # The least that it would have slowed with the cores to itself. Without samples, nothing rules a neighbour out.
     own = change.factor * min(1.0, (1 - use.held_up) / (1 - earlier.surely_held_up)) if use and earlier else 0.0
     is_own = own >= _STRIKING or (own >= _NOTICEABLE and change.lost >= _MUCH_LOST)
@@ -105,6 +118,7 @@ def _finding(change: Change) -> Finding:
         "Those are the host's times: a GPU's work shows where the host waits for it"
         * bool(trainer.events(events.CudaDevice)),
         *more_work,
+        input_growth,
         *_other_changes(change),
     ]
     blame, fix = Blame.UNKNOWN, _FIXES.get(phase, _MODEL_FIX)
@@ -113,7 +127,7 @@ def _finding(change: Change) -> Finding:
         evidence.append(f"Other programs now use {others:.1f} of its cores, against {others_before:.1f}")
         if own < _NOTICEABLE:
             blame, fix = Blame.HOST, "Give the job cores of its own, or find what else runs on this machine."
-    if more_work:
+    if is_meant:
         blame, fix = Blame.CODE, "Nothing, if each step is meant to do more from there on."
     elif gpus := _throttled_gpus(change):
         evidence.append(f"The driver now lowers the clocks of GPU {words.listed(gpus)}, for heat or power")
@@ -126,7 +140,7 @@ def _finding(change: Change) -> Finding:
     )
     return Finding(
         Kind.SLOWDOWN,
-        WARNING if is_own and not more_work else INFO,
+        WARNING if is_own and not is_meant else INFO,
         LIKELY,
         blame,
         f"{trainer.name} {how} {'step' if step else 'about step'} {count:,}",

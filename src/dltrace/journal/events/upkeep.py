@@ -78,7 +78,7 @@ class Footprint(NamedTuple):
     gpu: int
 
 
-@ring("dIHIIffffffqqH", trainer=2048)
+@ring("dIHIIffffffqqHq", trainer=2048)
 class Pace(NamedTuple):
     """Sums over one loop's plain steps since the last record: no first batch, checkpoint, compiling or lone pause."""
 
@@ -96,6 +96,7 @@ class Pace(NamedTuple):
     outputs: int = 0  # numbers that one step's loss was reduced from, which grow with the batch; 0 if unknown
     trained: int = 0  # numbers in the parameters that the optimizers train
     threads: int = 1  # among which torch splits an operation
+    inputs: int = 0  # numbers in the model's first argument, in one step; 0 if unknown
 
 
 @ring("dffffffffHHHHH", monitor=2048)
