@@ -12,6 +12,7 @@ from dltrace.diagnosis.verdict import diagnose
 from dltrace.exporters import json_report, lanes, perfetto, terminal, top
 from dltrace.exporters.html.page import write_page
 from dltrace.exporters.otel import measurements
+from dltrace.journal import records
 from dltrace.timeline.loading import load_run
 
 
@@ -39,6 +40,16 @@ def test_the_terminal_and_the_page_say_what_limits_the_run(diagnosis):
     terminal.print_report(diagnosis, text := io.StringIO())
     for shown in (text.getvalue(), written(write_page, diagnosis).decode()):
         assert all(part in shown for part in ("GPU busy", "Limited by syncs", "Kernels of the trainer", "sm80_xmma"))
+
+
+def test_the_report_says_when_the_gpu_is_shared(diagnosis, monkeypatch):
+    terminal.print_report(diagnosis, alone := io.StringIO())
+    node = diagnosis.run.nodes[0]
+    recorded = node.events
+    monkeypatch.setattr(node, "events", lambda kind: recorded(kind) * (3 if kind is records.GpuProcess else 1))
+    terminal.print_report(diagnosis, shared := io.StringIO())
+    assert "is shared" not in alone.getvalue()
+    assert "shared with 2 other processes" in shared.getvalue()
 
 
 def test_top_shows_the_idle_share(diagnosis):

@@ -44,6 +44,20 @@ def test_nothing_synchronises_and_each_loss_is_recorded(workspace):
     assert [str(point.value) for point in curves(workspace.timeline().trainers[0]).loss] == result.stdout.split()
 
 
+def test_the_last_losses_are_awaited_from_a_gpu_that_is_seconds_behind(workspace):
+    script = workspace.script("""
+        import torch
+        model = torch.nn.Linear(8, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(40):
+            torch.cuda._sleep(3 * 10**8 if step >= 25 else 1)
+            (model(torch.rand(8, device="cuda")).sum() * (float("nan") if step == 38 else 1)).backward()
+            optimizer.step()
+    """)
+    assert workspace.dltrace(script).returncode == 0
+    assert [(each["kind"], each["batch"]) for each in problems(workspace.report())][:1] == [("non-finite", 38)]
+
+
 def test_workers_free_nothing_of_ours(workspace):
     script = workspace.script("""
         import gc, torch

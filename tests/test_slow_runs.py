@@ -94,8 +94,9 @@ def test_a_larger_batch_is_no_slowdown(workspace):
 
 
 @pytest.mark.slow
-def test_larger_images_are_no_slowdown(workspace):
-    report = report_of(workspace, "resizes")
+@pytest.mark.parametrize("case", ["resizes", "resizes_when_compiled"])
+def test_larger_images_are_no_slowdown(workspace, case):
+    report = report_of(workspace, case)
     assert problems(report) == []
     assert "input grew to 32,768 numbers, from 4,608" in " ".join(map(text, report["findings"]))
 

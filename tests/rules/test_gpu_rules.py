@@ -69,6 +69,23 @@ def test_a_line_that_logs_now_and_then_is_no_fault(job):
     assert job.findings() == []
 
 
+@pytest.mark.parametrize(("busy", "kinds"), [(0.1, ["host-sync"]), (0.195, [])], ids=["half idle", "always busy"])
+def test_steps_that_were_watched_while_the_gpu_was_shared(job, busy, kinds):
+    trainer = job.trainer().iterates()
+    for _ in range(4):
+        trainer.takes(work=0.2).emit(events.DevicePhases, 0, 1, 1, True, 0, 0, 0, 0.2, 0, 0, 0, 0.2 - busy, 0, 0, 0)
+        trainer.emit(events.WatchedStep, 1, 1, 1, 0.2, [sync(7, "item", 500, 0.19)])
+    trains(trainer, busy=0.0, idle=0.02)  # a plain step does not see the work before a sync
+    assert [each.kind for each in job.findings()] == kinds
+
+
+def test_launches_for_ever_new_shapes(job):
+    trainer = trains(job.trainer().iterates(), steps=200, busy=0.002, idle=0.018)
+    for size in range(100, 106):
+        trainer.emit(events.Pace, *events.Pace(0, size, 1, 50, 50, 1.0, 0.0, inputs=size)[1:])
+    assert "pad it" in check(job, "launch-bound", "likely").fix
+
+
 def test_a_gpu_that_waits_for_launches(job):
     trains(job.trainer().iterates().emit(events.PhaseLine, "forward", user(8)), steps=200, busy=0.002, idle=0.018)
     check(job, "launch-bound", "likely", "90%", 8, severity="info")

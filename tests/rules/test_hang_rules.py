@@ -92,9 +92,17 @@ def test_a_hung_run_says_how_long_it_worked_and_how_long_it_stood_still(job):
 
 
 def test_a_pause_that_ends_is_information(job):
-    job.trainer().takes(3)
+    trainer = job.trainer().takes(3)
     job.monitor.emit(events.Stall, job.now - 90, "").emit(events.StallEnd)
+    trainer.takes().set(progress_since=job.now)
     check(job, "stall", "proven", "without a step", severity="info")
+
+
+def test_a_slow_exit_is_not_said_to_have_gone_on(job):
+    job.trainer().takes(3).set(progress_since=job.now)
+    job.wait(90)
+    job.monitor.emit(events.Stall, job.now - 90, "")
+    assert "lines" not in check(job, "stall", "proven", "to end after its last step", severity="info").fix
 
 
 def test_a_worker_that_dies_of_inherited_garbage(job):

@@ -175,6 +175,36 @@ def test_a_sudden_slowdown(job, phase, mentions):
     assert "became 2.5 times slower at about step 3,000" in found.summary
 
 
+@pytest.mark.parametrize(
+    ("comes", "phase", "blame"),
+    [(28, "forward", "host"), (0, "forward", "unknown"), (50, "forward", "unknown"), (28, "wait", "unknown")],
+    ids=["just then", "it was always there", "only later", "loading is slower"],
+)
+def test_a_process_that_comes_to_share_the_gpu(job, comes, phase, blame):
+    def samples(second):
+        for pid in range(1 + (second >= comes)) if second % 5 == 0 else ():
+            job.monitor.writer.record(records.GpuProcess(job.now, 0, pid, GIB))
+
+    job.monitor.emit(events.GpuHealth, 0, "GPU-0", 0, 0, False, False)
+    paces(job, sudden, phase=phase, each_second=samples)
+    assert ("a GPU of its own" in check(job, "slowdown", "likely", blame=blame).fix) == (blame == "host")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "holders", "each", "expected"),
+    [
+        (lambda second: 512 + second, [], 5, ("info", True)),
+        (lambda second: 512 + second, [], 50, ("warning", True)),
+        (lambda second: 512 + second, [holder()], 5, ("warning", False)),
+        (lambda second: 64 * (1 + second % 8), [], 5, ("warning", False)),
+    ],
+    ids=["nothing holds it", "it is pressing", "a list holds it", "the input is padded"],
+)
+def test_memory_that_grows_with_ever_new_shapes(job, sizes, holders, each, expected):
+    holds(job, lambda n: each * n, paces(job, lambda _: 10, inputs=sizes)).emit(events.Holders, holders)
+    assert [(each.severity, "Pad inputs" in each.fix) for each in job.findings()] == [expected]
+
+
 def test_a_gradual_slowdown(job):
     paces(job, lambda second: 10 + second / 2)
     check(job, "slowdown", "likely", "gradually", severity="warning")

@@ -130,6 +130,22 @@ def resizes():
             net(torch.rand(8, 1, size, size)).square().mean().backward()
 
 
+def resizes_when_compiled():
+    net = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten(), model)
+    compiled = torch.compile(net, backend="eager", dynamic=True)
+    compiled(torch.rand(8, 1, 24, 24))
+
+    class Images(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for size, seconds, pause in ((24, 7, 0.02), (64, 8, 0.2)):
+                for _ in for_seconds(seconds, 0):
+                    yield {"pixels": torch.rand(8, 1, size, size), "pause": pause}
+
+    for batch in torch.utils.data.DataLoader(Images(), batch_size=None):
+        compiled(batch["pixels"]).square().mean().backward()
+        time.sleep(batch["pause"])
+
+
 def compiles(how):
     def forward(x, scale):
         return (x * scale).sum()

@@ -1,4 +1,4 @@
-"""The shapes of batches and variables, for an out-of-memory error. No tensor is kept, and none is read."""
+"""The shapes of batches, and of variables at an out-of-memory error. No tensor is kept, and none is read."""
 
 from __future__ import annotations
 
@@ -37,6 +37,11 @@ def _shapes(value: Any, depth: int = _DEPTH) -> list[Any]:
         return []
     parts = value if isinstance(value, (list, tuple)) else _values(value)
     return [shape for part in itertools.islice(parts, _MOST_PARTS) for shape in _shapes(part, depth - 1)]
+
+
+def largest(batch: Any) -> Any:
+    """The shape of its largest tensor, or None. Only timed steps ask, so it can look deeper."""
+    return max(filter(None, _shapes(batch, _DEPTH + 1)), key=math.prod, default=None)
 
 
 def follow_batches(tracer: Tracer) -> None:

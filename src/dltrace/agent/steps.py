@@ -146,6 +146,7 @@ class Steps:
             timer.add_step(wait)
         elif self.count >= self._time_at and not (epoch and self._is_untouched(epoch)):
             self._time_at = _NEVER
+            tell(self.on.timed_batch, loader, batch)
             timer.open(loader, wait)
         self._open, self.is_open = (number, loader), timer.is_timing or bool(self.on.step_ended)
         self.attend_at = 0 if self.is_open or self.on.step_began else self._time_at

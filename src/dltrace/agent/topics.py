@@ -15,6 +15,7 @@ class Topics:
     def __init__(self) -> None:
         # The step's number, its loader's id or NO_LOADER, and its batch or None. Do not keep the batch.
         self.step_began: list[Callable[[int, int, Any], object]] = []
+        self.timed_batch: list[Callable[[int, Any], object]] = []  # the same loader and batch, if it will be timed
         self.step_ended: list[Callable[[int, int], object]] = []
         self.timed_step_opened: Plain = []
         self.phase_began: list[Callable[[str], object]] = []  # forward, backward, optimizer or rest, in a timed step

@@ -20,6 +20,7 @@ from dltrace.store.settings import CWD_VARIABLE
 from dltrace.timeline import kernels, words
 from dltrace.timeline.account import account as wall_time
 from dltrace.timeline.activity import activity
+from dltrace.timeline.gpu_health import neighbours
 from dltrace.timeline.profile import PHASE_NAMES, PHASES, Profile, Spread
 from dltrace.timeline.run import Run
 
@@ -182,6 +183,8 @@ def _print_profile(console: Console, profile: Profile) -> None:
         console.print(Padding(_phase_table(profile), (0, 1), expand=False))
     for gpu in sorted(profile.gpus, key=lambda each: each.device):
         console.print(f"  {f'GPU {gpu.device}: ' * (len(profile.gpus) > 1)}{device_views.limit(gpu)}.")
+    if profile.gpus and (others := neighbours(profile.trainer)):
+        console.print(f"  The GPU is shared with {words.count(others, 'other process')}, whose work counts as its own.")
     for sentence in traffic.sentences(profile):
         console.print(plain(f"  {sentence}"))
     if profile.startups:

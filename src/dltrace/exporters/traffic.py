@@ -8,6 +8,7 @@ from dltrace.timeline.profile import Profile
 from dltrace.timeline.steps import TRAINING
 
 _GROUPS_SHOWN = 4
+_FEWEST_BYTES = 1024  # a step; a few reduced losses say nothing of bandwidth
 
 
 def _communicates(profile: Profile) -> bool:
@@ -21,7 +22,6 @@ def sentences(profile: Profile) -> list[str]:
     found = [f"A usual step waits {words.duration(unhidden)} for collectives, with no other work."] if unhidden else []
     for each in traffic(profile.trainer)[:_GROUPS_SHOWN]:
         size = f", {words.size(each.bytes_a_step)} in all, so at least {words.size(each.bytes_a_second)} a second"
-        found.append(
-            f"Calls a step in {words.group(each.group)}: {each.calls_a_step:.3g}{size * bool(each.bytes_a_step)}."
-        )
+        size *= each.bytes_a_step >= _FEWEST_BYTES
+        found.append(f"Calls a step in {words.group(each.group)}: {each.calls_a_step:.3g}{size}.")
     return found

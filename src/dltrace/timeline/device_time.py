@@ -20,6 +20,7 @@ _RECENT = 512  # timed steps, which is a few minutes
 _WARM_UP = 2  # timed steps, in which kernels are loaded and tuned
 _OUTLIER_SHARE = 0.05  # of the timed steps are left out: checkpoints, compilation and the like
 _RECENT_WATCHED, _RECENT_GRADIENTS = 5, 20
+_UNLIKE = 1.5  # times a whole plain phase, which no slower host can make its GPU work
 _ROUND_TRIP = 10e-6  # seconds that a sync takes at least, with an idle GPU
 
 
@@ -121,6 +122,8 @@ def _device_time(trainer: Process, timed: list[DevicePhases], host: Mapping[str,
     for phase in WORK_PHASES if watched else ():
         # Both are lower bounds: a plain step misses the work before a sync, and a watched one has a slower host.
         seen = statistics.median(working_in(each, phase) for each in watched)
+        if seen > _UNLIKE * elapsed[phase]:  # as when the GPU was shared just then, so only its share carries over
+            seen *= elapsed[phase] / statistics.median(getattr(each, phase) / each.steps for each in watched)
         working[phase] = min(elapsed[phase], max(working[phase], seen))
     idle = {phase: elapsed[phase] - working.get(phase, 0.0) for phase in DEVICE_PHASES}
     if host:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import math
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dltrace.journal import events
+from dltrace.journal import events, records
 from dltrace.timeline import words
 from dltrace.timeline.node import Node
 from dltrace.timeline.process import Process
@@ -81,6 +84,14 @@ def gpus_of(trainer: Process, device: int | None = None) -> set[int]:
     known = trainer.node.events(events.GpuHealth)
     matching = {each.gpu for each in known if any(each.uuid.endswith(uuid) for uuid in own)}
     return matching or {each.gpu for each in known} | {each.gpu for each in trainer.node.events(events.GpuError)}
+
+
+def neighbours(trainer: Process, start: float = 0.0, end: float = math.inf) -> int | None:
+    """How many other processes usually had its GPU open. They are counted, since NVML may give the host's pids."""
+    own = gpus_of(trainer)
+    seen = (each for each in trainer.node.events(records.GpuProcess) if each.gpu in own and start <= each.time <= end)
+    counts = collections.Counter((each.gpu, each.time) for each in seen)
+    return statistics.median_low(counts.values()) - 1 if counts else None
 
 
 def spins(trainer: Process, device: int | None, since: float) -> bool:

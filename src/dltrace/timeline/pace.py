@@ -18,6 +18,7 @@ _FEWEST_BEFORE, _FEWEST_AFTER = 3, 4  # records, each of a second or more
 _LATELY = 0.2  # the share of the records after the change that give the present pace
 _SUDDEN = 0.7  # of the whole rise is there from the first records after the change
 _NOTICEABLE = 0.1  # of the whole rise, where a gradual one is said to begin
+_SIZES_COMPARED, _FEWEST_SIZES, _VARIED = 64, 4, 0.6  # records, and how many and what share of them must differ
 
 
 def step_seconds(pace: Pace) -> float:
@@ -116,6 +117,12 @@ def slowed(trainer: Process, least: float) -> Change | None:
     is_lasting = all(step_seconds(each) > (before.step + after.step) / 2 for each in paces[-2:])
     change = Change(trainer, before, after, lately, is_sudden)
     return change if is_lasting and change.factor >= least else None
+
+
+def has_varied_shapes(trainer: Process) -> bool:
+    """Whether its input seldom has the same size twice, as with sequences that are padded only within a batch."""
+    sizes = [size for each in trainer.recent(Pace, _SIZES_COMPARED) if (size := each.inputs or each.outputs)]
+    return len(set(sizes)) >= max(_FEWEST_SIZES, len(sizes) * _VARIED)
 
 
 def _split(seconds: list[float]) -> int:

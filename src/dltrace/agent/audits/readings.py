@@ -15,6 +15,7 @@ _SLOTS = 128  # readings in flight; CUDA's own queue of about a thousand launche
 _EMPTY = {2: 0x7FD7, 4: 0x7FD17D17, 8: 0x7FFD17D17D17D17D}  # by size: NaNs with payloads that no arithmetic gives
 _WORDS: dict[int, Any] = {2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
 _LAST_WAIT, _LAST_WAIT_STEP = 1.0, 0.002  # seconds; the device of a failing program may never answer
+_LAST_WAITS = 5  # of that length, while a device that is far behind still answers
 
 
 def plain(tensor: Any) -> Any:
@@ -78,9 +79,11 @@ class Readings:
 
     def collect_last(self) -> None:
         """As the process ends."""
-        deadline = time.monotonic() + _LAST_WAIT
-        self.collect()
-        while self.pending and time.monotonic() < deadline:
-            time.sleep(_LAST_WAIT_STEP)
-            self.collect()
+        for _ in range(_LAST_WAITS):
+            deadline, awaited = time.monotonic() + _LAST_WAIT, self.pending[0] if self.pending else None
+            while self.pending and time.monotonic() < deadline:
+                time.sleep(_LAST_WAIT_STEP)
+                self.collect()
+            if not self.pending or self.pending[0] is awaited:
+                break
         self.pending.clear()

@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from dltrace.agent import shapes
 from dltrace.agent.epochs import Epoch
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events, records
@@ -61,11 +62,17 @@ def install(tracer: Tracer, torch: Any) -> None:
             parameters = (each for group in optimizer.param_groups for each in group["params"])
             stretch.trained[id(optimizer)] = sum(each.numel() for each in parameters if each.requires_grad)
 
+    def batch_came(loader: int, batch: Any, /) -> None:
+        """The model's call says more, but is not seen under torch.compile, and may have only keywords."""
+        if shape := shapes.largest(batch):
+            stretch.inputs = shape.numel()
+
     def model_called(arguments: tuple[Any, ...], /) -> None:
         # A subclass may run the user's code when asked, and `jit.trace` would record the question.
         if arguments and type(arguments[0]) is torch.Tensor and not torch.jit.is_tracing():
             stretch.inputs = arguments[0].numel()
 
+    tracer.subscribe(tracer.on.timed_batch, batch_came)
     tracer.subscribe(tracer.on.model_called, model_called)
     tracer.subscribe(tracer.on.tick, partial(_tick, tracer, stretch))
     tracer.subscribe(tracer.on.timed_step_closed, lambda phases: stretch.timed.extend([phases] if phases else []))

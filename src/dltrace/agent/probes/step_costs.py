@@ -6,18 +6,15 @@ import gc
 import itertools
 import operator
 import os
-import sys
-from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from time import monotonic, thread_time
 from typing import Any
 
-from dltrace.agent.patching import raise_if_programs_own, shielded
+from dltrace.agent import shapes
+from dltrace.agent.patching import raise_if_programs_own
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events, records
-
-_DEEPEST, _MOST_ITEMS = 3, 8  # of a batch's containers, and of each one's items
 
 
 def install(tracer: Tracer, module: Any) -> None:
@@ -27,7 +24,7 @@ def install(tracer: Tracer, module: Any) -> None:
     tracer.subscribe(on.timed_step_closed, costs.close)
     tracer.subscribe(on.leaving_parent, costs.stop)
     tracer.undo_with(costs.stop)
-    tracer.subscribe(on.tick, _Sizes(tracer).await_batch)
+    tracer.subscribe(on.timed_batch, partial(_measure, tracer))
 
 
 def _queued_seconds() -> float:
@@ -99,31 +96,6 @@ class _Costs:
         self._watch = None
 
 
-def _shapes(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """Of plain tensors only, since a subclass would run the user's code."""
-    if type(value) is sys.modules["torch"].Tensor:
-        if not value.is_nested and value.dim():
-            yield value.shape
-    elif isinstance(value, UserDict):  # such as a tokenizer's output
-        yield from _shapes(value.data, depth)
-    elif depth and isinstance(value, (dict, list, tuple)):
-        for item in itertools.islice(dict.values(value) if isinstance(value, dict) else value, _MOST_ITEMS):
-            yield from _shapes(item, depth - 1)
-
-
-class _Sizes:
-    """Measures one batch a tick. It listens only until then, since any listener takes steps off their fast path."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._listeners = tracer, tracer.on.step_began
-        self._listener = shielded(self._measure)
-
-    def await_batch(self) -> None:
-        if self._tracer.is_distributed and self._tracer.steps.epoch and self._listener not in self._listeners:
-            self._listeners.append(self._listener)
-
-    def _measure(self, number: int, loader: int, batch: Any) -> None:
-        if self._listeners[-1] is self._listener:  # leaving from another place would skip the next listener
-            self._listeners.pop()
-        if shape := max(_shapes(batch), key=lambda each: each.numel(), default=None):
-            self._tracer.record(events.BatchSize(monotonic(), loader, shape[0], shape.numel()))
+def _measure(tracer: Tracer, loader: int, batch: Any, /) -> None:
+    if tracer.is_distributed and (shape := shapes.largest(batch)):
+        tracer.record(events.BatchSize(monotonic(), loader, shape[0], shape.numel()))

@@ -9,6 +9,7 @@ from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events
 from dltrace.timeline import words
 from dltrace.timeline.device_time import LAUNCHES, WORK_PHASES, DeviceTime, phase_line
+from dltrace.timeline.pace import has_varied_shapes
 from dltrace.timeline.profile import Profile, profiles
 from dltrace.timeline.run import Run
 
@@ -32,6 +33,11 @@ def _finding(profile: Profile, gpu: DeviceTime) -> Finding:
     fix = 'Use larger batches, a fused optimizer, or torch.compile(mode="reduce-overhead"), which replays CUDA graphs.'
     if phases[0] == "rest":
         fix = "Move the host's work between the phases into a loader's workers. `--profile` shows what it is."
+    elif has_varied_shapes(trainer):
+        fix = (
+            "The input's size keeps changing: pad it to a few sizes, such as multiples of 64, since cuDNN plans anew "
+            f"for each shape and CUDA graphs need fixed ones. {fix}"
+        )
     places = [place for phase in phases for place in at(f"{phase} begins here", phase_line(trainer, phase))]
     return Finding(
         Kind.LAUNCH_BOUND,

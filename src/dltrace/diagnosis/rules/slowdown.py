@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -11,6 +12,7 @@ from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events, records
 from dltrace.timeline import words
 from dltrace.timeline.cores import CoreUse, core_use, overlapping
+from dltrace.timeline.gpu_health import neighbours
 from dltrace.timeline.pace import Change, Period, slowed
 from dltrace.timeline.profile import PHASE_NAMES
 from dltrace.timeline.run import Run
@@ -22,6 +24,7 @@ _STRIKING, _WORTH_SAYING = 1.8, 3.0  # the same for a short run; a shared machin
 _MORE_WORK = 1.2  # times the batch, the trained parameters or the backward passes
 _RECORDS_A_SIZE = 3  # on average; an input that grows by mistake has a new size in each
 _NEW_NEIGHBOUR = 0.25  # cores
+_SOON = 10.0  # seconds, in which NVML is asked twice
 _MORE_MEMORY, _LEAST_MEMORY = 1.2, 50 << 20
 _SLOWED_CLOCKS = 0x08 | 0x20 | 0x40 | 0x80  # NVML's reasons: a hardware slowdown, heat twice, and the power brake
 _PHASES = {**PHASE_NAMES, "rest": "the loop's own code, outside the model, the optimizer and loading"}
@@ -101,6 +104,14 @@ def _throttled_gpus(change: Change) -> list[int]:
     return found
 
 
+def _gpu_newcomers(change: Change) -> int:
+    """Processes that had opened its GPU by the time that it slowed, and are still there."""
+    trainer, slowed_at = change.trainer, change.after.start
+    spans = (change.before.start, change.before.end), (slowed_at, slowed_at + _SOON), (change.lately.start, math.inf)
+    before, soon, lately = (neighbours(trainer, *span) for span in spans)
+    return 0 if before is None or not change.is_sudden else max(0, min(soon or 0, lately or 0) - before)
+
+
 def _finding(change: Change) -> Finding:
     trainer, before, lately = change.trainer, change.before, change.lately
     use, earlier, more_work = _use(change, lately), _use(change, before), list(_more_work(change))
@@ -132,6 +143,9 @@ def _finding(change: Change) -> Finding:
     elif gpus := _throttled_gpus(change):
         evidence.append(f"The driver now lowers the clocks of GPU {words.listed(gpus)}, for heat or power")
         blame, fix = Blame.HARDWARE, "Check that GPU's cooling and power with `nvidia-smi -q -d PERFORMANCE`."
+    elif phase != "wait" and (newcomers := _gpu_newcomers(change)):
+        evidence.append(f"From then on, its GPU was shared with {words.count(newcomers, 'more process')}")
+        blame, fix = Blame.HOST, "Give the job a GPU of its own. `nvidia-smi` shows what else runs on this one."
     count, step = change.first_slow
     how = (
         f"became {change.factor:.1f} times slower at"

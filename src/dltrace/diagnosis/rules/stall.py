@@ -151,24 +151,32 @@ def ended(run: Run) -> Iterator[Finding]:
         return
     seconds, longest, node = max(pauses, key=lambda pause: pause.seconds)
     number = len({pause.stall.since for pause in pauses if pause.node is node})
+    places = list(_places_during(longest, node))
+    summary = f"the job went {words.duration(seconds)} without a {run.unit}, {longest.busy or 'and then went on'}"
+    if not (run.is_running or longest.busy) and _last_progress(run) < longest.time:
+        summary = f"the job took {words.duration(seconds)} to end after its last {run.unit}"
     yield Finding(
         Kind.STALL,
         INFO,
         PROVEN,
         Blame.UNKNOWN,
-        f"the job went {words.duration(seconds)} without a {run.unit}, {longest.busy or 'and then went on'}",
-        "Nothing, if that is expected. Otherwise look at these lines.",
+        summary,
+        "Nothing, if that is expected." + " Otherwise look at these lines." * bool(places),
         None,
         longest.time,
         evidence=[f"It was the longest of {number} pauses" if number > 1 else ""],
-        places=list(_places_during(longest, node)),
+        places=places,
     )
 
 
-def _pauses(run: Run) -> Iterator[_Pause]:
+def _last_progress(run: Run) -> float:
     # Once NCCL has aborted its collective, a rank that waited runs on for a moment.
     patient = (each for each in run.trainers if not gave_up_at(each))
-    last_progress = max((each.state.progress_since or 0.0 for each in patient), default=0.0)
+    return max((each.state.progress_since or 0.0 for each in patient), default=0.0)
+
+
+def _pauses(run: Run) -> Iterator[_Pause]:
+    last_progress = _last_progress(run)
     for node in run.nodes:
         for stall in node.events(events.Stall):
             end = node.end_of(stall)

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dltrace.diagnosis.findings import INFO, LIKELY, WARNING, Finding, at, loader_places
+from dltrace.diagnosis.findings import INFO, LIKELY, POSSIBLE, WARNING, Finding, at, loader_places
 from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.diagnosis.questions import Symptom
 from dltrace.journal import events
 from dltrace.timeline import words
 from dltrace.timeline.growth import Growth, growths
+from dltrace.timeline.pace import has_varied_shapes
 from dltrace.timeline.run import Run
 
 _MOST_TRAINERS = 16  # every rank runs the same code, so a wide job's first ones show its leak
@@ -68,7 +69,12 @@ def _described(holder: events.Holder) -> str:
     return f"`{holder.name}`, a tensor that keeps growing, held {words.size(holder.size)} when last looked at"
 
 
-def _fix(holders: list[events.Holder]) -> str:
+def _fix(holders: list[events.Holder], may_be_plans: bool) -> str:
+    if may_be_plans:
+        return (
+            "Pad inputs to a few sizes, such as multiples of 64. If memory still grows, find what the loop keeps "
+            "from step to step."
+        )
     if not holders:
         return (
             "Find what the loop keeps from step to step, such as a list of outputs or a running total of losses. "
@@ -84,21 +90,24 @@ def _finding(run: Run, growth: Growth, rate: float, is_alone: bool) -> Finding:
     left = growth.room / rate if rate and growth.limit else math.inf
     # While a job runs, a cache that is still filling looks the same, so it takes more to interrupt the log.
     is_clear = run.outcome != "running" or any(each.keeps_graph for each in holders)
+    may_be_plans = not (holders or growth.on_gpu) and has_varied_shapes(trainer)
+    is_clear &= not may_be_plans
     outlook = f"At {words.size(rate)} a second, the limit of {words.size(growth.limit)}"
     return Finding(
         Kind.TRAINER_MEMORY_GROWTH,
         WARNING if growth.is_pressing or (is_clear and (left < _FAR_OFF or not growth.limit)) else INFO,
-        LIKELY,
+        POSSIBLE if may_be_plans else LIKELY,
         Blame.CODE,
         f"the {'GPU' if growth.on_gpu else 'host'} memory of {trainer.name} grows by "
         f"{words.size(growth.size / growth.steps)} with each step",
-        _fix(holders),
+        _fix(holders, may_be_plans),
         trainer,
         growth.until,
         evidence=[
             f"It rose steadily by {words.size(growth.size)} over {words.count(growth.steps, 'step')}, "
             f"in {words.duration(growth.seconds)}",
             *map(_described, holders),
+            "The input's size keeps changing, and libraries such as cuDNN keep a plan for each shape" * may_be_plans,
             f"{outlook} is {words.duration(left)} away" if left < math.inf else "",
         ],
         places=[place for each in holders for place in at(f"adds to {each.name}", each.site)] + loader_places(trainer),

@@ -96,7 +96,7 @@ class Pace(NamedTuple):
     outputs: int = 0  # numbers that one step's loss was reduced from, which grow with the batch; 0 if unknown
     trained: int = 0  # numbers in the parameters that the optimizers train
     threads: int = 1  # among which torch splits an operation
-    inputs: int = 0  # numbers in the model's first argument, in one step; 0 if unknown
+    inputs: int = 0  # numbers in one step's first argument of the model, or else its batch's largest tensor; or 0
 
 
 @ring("dffffffffHHHHH", monitor=2048)
