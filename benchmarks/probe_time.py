@@ -7,7 +7,9 @@ probes in workers, run throughout. Run: python -m dltrace benchmarks/probe_time.
 import argparse
 import collections
 import itertools
+import math
 import random
+import statistics
 import time
 
 import torch
@@ -19,6 +21,17 @@ from dltrace.agent.probes.table import PROBES
 from dltrace.agent.recorder import Recorder
 
 WARM_UP = 2  # steps of each turn, and turns of each kind
+BLOCK = 0.5  # seconds; dltrace's periodic work comes this often, and a median of shorter spans would leave it out
+
+
+def blocks(turns, length):
+    """The sums of so many turns each."""
+    return list(map(sum, zip(*[iter(turns[WARM_UP:])] * length, strict=False)))
+
+
+def ratio(times, untraced, chance):
+    ratios = [a / b for a, b in zip(times, untraced, strict=True)]
+    return "{:.4f} ({:.4f} to {:.4f})".format(*ratio_with_interval([ratios], chance))
 
 
 def main():
@@ -62,15 +75,13 @@ def main():
             train(WARM_UP)
             seconds[kind].append(train(arguments.steps))
             until_tick[kind] = steps.next_tick - time.monotonic()
-    untraced = seconds.pop("untraced")[WARM_UP:]
-    print(f"{arguments.workload}: {1000 * sorted(untraced)[len(untraced) // 2]:.3f} ms a step, {len(untraced)} turns")
+    step = statistics.median(untraced := seconds.pop("untraced"))
+    block = min(math.ceil(BLOCK / (step * arguments.steps)), len(untraced) - WARM_UP)
+    print(f"{arguments.workload}: {1000 * step:.3f} ms a step, {len(untraced) - WARM_UP} turns")
+    print(f"  {'':12}{'a usual turn':28}blocks of {block}, which hold the periodic work")
     for kind, turns in seconds.items():
-        ratios = [a / b for a, b in zip(turns[WARM_UP:], untraced, strict=True)]
-        print(
-            "  {:10} {:.4f}  ({:.4f} to {:.4f})".format(
-                "no " * (kind in arguments.without) + kind, *ratio_with_interval([ratios], chance)
-            )
-        )
+        figures = (ratio(blocks(turns, length), blocks(untraced, length), chance) for length in (1, block))
+        print(f"  {'no ' * (kind in arguments.without) + kind:12}{'   '.join(figures)}")
 
 
 if __name__ == "__main__":

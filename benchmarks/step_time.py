@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 WORKLOADS = str(Path(__file__).resolve().with_name("workloads.py"))
-NAMES = ("mlp", "resnet", "gpt", "sharded_gpt", "deep", "wide")
+NAMES = ("mlp", "resnet", "gpt", "sharded_gpt", "deep", "deeper", "tall")
 LAUNCHERS = {
     "dltrace": [sys.executable, "-m", "dltrace", "--hang-after", "3600", WORKLOADS],
     "traceml": ["traceml", "run", WORKLOADS, "--mode", "summary"],

@@ -82,23 +82,26 @@ def sharded_gpt(workers):
     return gpt(workers, shard)
 
 
-def deep(workers):
+def deep(workers, layers=32):
     """Launch-bound: many small kernels."""
-    model = nn.Sequential(*(each for _ in range(32) for each in (nn.Linear(128, 128), nn.Tanh())))
+    model = nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(128, 128), nn.Tanh())))
     data = TensorDataset(torch.rand(100_000, 128), torch.randint(128, (100_000,)))
     return model.cuda(), DataLoader(data, batch_size=16, shuffle=True, num_workers=workers, pin_memory=True), "cuda"
 
 
-class Wide(nn.Sequential):
+def deeper(workers):
+    return deep(workers, 64)
+
+
+class Tall(nn.Sequential):
     def forward(self, rows):
-        return super().forward(rows.repeat(2048, 1))[: len(rows)]
+        return super().forward(rows.repeat(1 << 18, 1))[: len(rows)]
 
 
-def wide(workers):
-    """GPU-bound: a few large kernels."""
-    data = TensorDataset(torch.rand(20_000, 4096), torch.randint(4096, (20_000,)))
-    model = Wide(*(nn.Linear(4096, 4096) for _ in range(6))).cuda()
-    return model, DataLoader(data, batch_size=16, shuffle=True, num_workers=workers, pin_memory=True), "cuda"
+def tall(workers):
+    """GPU-bound, by its memory's speed."""
+    model, loader, device = deep(workers, 8)
+    return Tall(*model), loader, device
 
 
 def precision_and_finish(device):

@@ -11,7 +11,7 @@ from jobs import DLTRACE, EXAMPLES, SCRIPTS, check_cause, problems, torchrun
 from dltrace.journal import records
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-MEMORY, LOOPS = SCRIPTS / "cuda_memory.py", SCRIPTS / "gpu_loops.py"
+MEMORY, LOOPS, RANKS = SCRIPTS / "cuda_memory.py", SCRIPTS / "gpu_loops.py", SCRIPTS / "gpu_ranks.py"
 ABORT = "--hang-after", "5", "--on-hang", "abort"
 
 
@@ -180,8 +180,8 @@ def test_a_stuck_kernel_is_named_by_its_step_and_phase(workspace, phase, source)
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "kind"), [("StuckOnOneRank", "gpu-stuck"), ("WaitsForASleepingRank", "stall")])
 def test_a_stuck_kernel_is_told_from_nccl_waiting_for_a_rank(workspace, case, kind):
-    workspace.dltrace(*ABORT, *torchrun(), LOOPS, case)
-    check_cause(workspace.report(), LOOPS, kind, rank=1, batch=20)
+    workspace.dltrace(*ABORT, *torchrun(), RANKS, case)
+    check_cause(workspace.report(), RANKS, kind, rank=1, batch=20)
 
 
 @pytest.mark.slow
@@ -190,28 +190,28 @@ def test_a_stuck_kernel_is_told_from_nccl_waiting_for_a_rank(workspace, case, ki
     [("StuckBetweenShards", "gpu-stuck", None, ["has not reached it"]), ("WaitsBetweenShards", "stall", "sleeps", [])],
 )
 def test_a_gpu_that_has_not_started_a_collective_is_told_from_a_late_host(workspace, case, kind, marker, mentions):
-    workspace.dltrace(*ABORT, *torchrun(), LOOPS, case, "none")
-    check_cause(workspace.report(), LOOPS, kind, marker, mentions, rank=1, batch=20)
+    workspace.dltrace(*ABORT, *torchrun(), RANKS, case, "none")
+    check_cause(workspace.report(), RANKS, kind, marker, mentions, rank=1, batch=20)
 
 
 @pytest.mark.slow
 def test_a_collective_that_all_gpus_have_started_points_to_the_network(workspace):
     loopback_up = 'import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))'
     alone = "unshare", "--net", "sh", "-c", '"$1" -c "$0" && exec "$@"', loopback_up
-    job = [*alone, *DLTRACE, *ABORT, *torchrun(), LOOPS, "WaitsForTheNetwork", "none"]
+    job = [*alone, *DLTRACE, *ABORT, *torchrun(), RANKS, "WaitsForTheNetwork", "none"]
     workspace.run(job, env={"HOSTS_NETWORK": os.readlink("/proc/self/ns/net")})
-    check_cause(workspace.report(), LOOPS, "stall", "never ends", ["have all started it"], rank=None)
+    check_cause(workspace.report(), RANKS, "stall", "never ends", ["have all started it"], rank=None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["Sharded", "ShardedWithASlowGpu", "TensorParallelWithASlowGpu"])
 def test_a_slow_gpu_is_told_from_the_ones_that_wait_for_it(workspace, case):
-    assert workspace.dltrace("--hang-after", "600", *torchrun(), LOOPS, case, "none").returncode == 0
+    assert workspace.dltrace("--hang-after", "600", *torchrun(), RANKS, case, "none").returncode == 0
     report = workspace.report()
     if case == "Sharded":
         assert not problems(report)
     else:
-        check_cause(report, LOOPS, "straggler", mentions=["Its GPU is slower"], rank=1)
+        check_cause(report, RANKS, "straggler", mentions=["Its GPU is slower"], rank=1)
         assert [each["gpus"][0]["limited_by"] for each in report["loops"]] == ["communication", "gpu"]
 
 
