@@ -63,7 +63,7 @@ ENDINGS = {
     ("ending", "launch"),
     [
         ("time limit", "srun python -m dltrace"),
-        ("cancelled", "python -m dltrace run -- srun python"),
+        ("cancelled", "exec python -m dltrace run -- srun python"),  # a shell would end the job before the verdict
         ("preempted", "srun python -m dltrace"),
     ],
 )
