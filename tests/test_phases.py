@@ -1,5 +1,10 @@
 import pytest
 from jobs import SCRIPTS, torchrun
+from timelines import TICK, Job
+
+from dltrace.journal import records
+from dltrace.timeline.loading import load_run
+from dltrace.timeline.profile import profiles
 
 
 @pytest.mark.slow
@@ -13,3 +18,16 @@ def test_planted_delays_are_found_in_their_phases(workspace):
         assert found[name] >= 0.8 * seconds, found
     assert sorted(planted, key=found.get) == list(planted), found
     assert first["slowest_samples"][0]["sample"] == 6
+
+
+def test_slow_timed_steps_of_the_warm_up_do_not_skew_the_phases(tmp_path):
+    job = Job(tmp_path)
+    trainer = job.trainer().iterates()
+    for total, forward in [(0.2, 0.19)] * 16 + [(0.012, 0.009)] * 60:
+        trainer.emit(records.Phases, 1, total, 0.0, forward, 0.0, 0.0, 0.0)
+    for batch in range(200):
+        job.wait(0.01 - TICK)
+        trainer.emit(records.Step, 1, 1, batch, 0.0, batch)
+    phases = profiles(load_run([tmp_path]).trainers[0])[0].phases
+    assert (phases["forward"].mean, phases["rest"].mean) == pytest.approx((0.0075, 0.0025), rel=0.01)
+    assert phases["forward"].p99 == pytest.approx(0.009)

@@ -22,6 +22,7 @@ _FEWEST_STEPS, _STEPS_IN_ALL = 50, 40_000  # read of each trainer, and of a whol
 _RECENT_EPOCHS, _EPOCHS_SEARCHED = 4, 20  # whose workers are read; in which a trainer's own fetches are looked for
 _PREFETCHED = 4  # batches that a worker may have loaded beyond those that were used
 _SLOWEST = 5
+_WARM_UP = 16  # timed steps
 
 
 class Spread(NamedTuple):
@@ -134,7 +135,8 @@ def recent_window(trainers: int) -> int:
 
 def _phases(timed: list[records.Phases], steps: list[float], waits: list[float]) -> dict[str, Spread]:
     """Every step has its length and its wait measured, and a sample of them the other phases."""
-    timed = timed[1:] or timed  # the first is a warm-up, and would weigh far more among the few that are timed
+    # The first steps are all timed, so their warm-up would weigh far more than it does among all steps.
+    timed = timed[min(_WARM_UP, max(1, len(timed) // 3)) :] or timed
     each_step = [(each, each.steps) for each in timed for _ in range(min(each.steps, _RECENT_STEPS))]
     sampled = {name: [getattr(each, name) / count for each, count in each_step] for name in PHASES[1:-1]}
     rests = [max(0.0, each.total - sum(getattr(each, name) for name in PHASES[:-1])) / n for each, n in each_step]
@@ -143,9 +145,11 @@ def _phases(timed: list[records.Phases], steps: list[float], waits: list[float])
         return spreads | {"rest": Spread.of(rests)}
     # A sample's means differ a little from all steps'. Time that it lacks is `rest`, and any excess is shared out.
     room, named = max(0.0, statistics.fmean(steps) - spreads["wait"].mean), sum(spreads[name].mean for name in sampled)
-    for name in sampled if named > room else ():
-        spreads[name] = spreads[name]._replace(mean=spreads[name].mean * room / named)
-    return spreads | {"rest": Spread.of(rests)._replace(mean=max(0.0, room - named))}
+    rest = Spread.of(rests)
+    scale = room / whole if (whole := named + rest.p50) > room else 1.0
+    for name in sampled:
+        spreads[name] = spreads[name]._replace(mean=spreads[name].mean * scale)
+    return spreads | {"rest": rest._replace(mean=max(0.0, room - named * scale))}
 
 
 def _busy_seconds(worker: Process) -> float:
