@@ -127,7 +127,9 @@ def test_planted_work_is_found_in_its_phase(workspace, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("case", "workers"), [("SlowInput", 0), ("SlowInputWithItem", 0), ("ComputedInput", 1)])
+@pytest.mark.parametrize(
+    ("case", "workers"), [("SlowInput", 0), ("SlowInputWithItem", 0), ("ComputedInput", 1), ("GraphedSlowInput", 0)]
+)
 def test_more_workers_give_the_gain_that_was_promised(workspace, case, workers):
     before = train(workspace, case, "loader", workers)
     fix = check_cause(workspace.report(), LOOPS, "input-bound")["fix"]
@@ -135,6 +137,19 @@ def test_more_workers_give_the_gain_that_was_promised(workspace, case, workers):
     measured = before / train(workspace, case, "loader", wanted)
     print(promised, measured)
     assert float(promised) == pytest.approx(measured, rel=0.25)
+
+
+@pytest.mark.slow
+def test_padding_gives_a_gain_where_it_is_advised(workspace):
+    def advises_padding():
+        return any("pad it" in each["fix"] for each in workspace.report()["findings"])
+
+    before = train(workspace, "VariedLengths", "none")
+    assert advises_padding()
+    after = train(workspace, "PaddedLengths", "none")
+    print(before, after)
+    assert after < before
+    assert not advises_padding()
 
 
 @pytest.mark.slow
@@ -159,6 +174,9 @@ def test_costly_syncs_are_found_at_their_line(workspace, words):
         ("SyncsBehindLaunches", "none", "gpu"),
         ("HiddenInput", "loader", "gpu"),
         ("OnASideStream", "loader", "gpu"),
+        ("GraphedHiddenInput", "loader", "gpu"),
+        ("GraphedWithItem", "loader", "gpu"),
+        ("Graphed", "none", "gpu"),
         ("Toy", "loader", "launches"),
         ("ManySmallKernels", "loader", "launches"),
         ("OneItem", "none", None),
@@ -175,6 +193,12 @@ def test_healthy_loops_and_what_limits_them(workspace, case, source, limit):
 def test_a_stuck_kernel_is_named_by_its_step_and_phase(workspace, phase, source):
     workspace.dltrace(*ABORT, LOOPS, f"StuckIn{phase.title()}", source)
     assert f"in the {phase}" in check_cause(workspace.report(), LOOPS, "gpu-stuck", phase, batch=20)["summary"]
+
+
+@pytest.mark.slow
+def test_a_stuck_kernel_gets_no_phase_where_a_graph_hides_them(workspace):
+    workspace.dltrace(*ABORT, LOOPS, "StuckBeforeAGraph", "loader")
+    assert check_cause(workspace.report(), LOOPS, "gpu-stuck")["summary"].endswith("queued in batch 20")
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ WITHOUT_LOADER = [
     "listed_up_front",
     "abandoned_loader",
     "cuda_graph",
+    "cuda_graph_of_passes",
 ]
 WITH_LOADER = [
     "accumulation_with_loader",
@@ -37,6 +38,8 @@ WITH_LOADER = [
     "starved_prefetch_thread",
     "twin_loaders",
     "reinstall",
+    "cuda_graph_with_loader",
+    "cuda_graph_of_passes_with_loader",
 ]
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="the loops use in_order and the CPU's GradScaler")
 
@@ -80,6 +83,13 @@ def test_backward_ends_a_step_where_no_optimizer_is_seen(workspace, name):
 )
 def test_backward_passes_and_updates_are_both_counted(loops, name, counts):
     assert profiles(loops[name].trainer)[0].training_counts == counts
+
+
+@pytest.mark.parametrize("name", [each for each in WITHOUT_LOADER + WITH_LOADER if each.startswith("cuda_graph")])
+def test_a_replayed_graph_counts_as_the_training_that_it_holds(loops, name):
+    (profile,) = profiles(loops[name].trainer)
+    assert (profile.purpose, profile.training_counts) == ("training", (80, 40))
+    assert len(loops[name].trainer.events(records.Phases)) > 10
 
 
 def test_batches_that_are_taken_together_are_timed_together(loops):

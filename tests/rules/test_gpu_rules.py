@@ -118,6 +118,14 @@ def test_a_stuck_kernel_is_put_down_to_the_step_that_queued_it(job, spins, confi
     check(job, "gpu-stuck", confidence, "backward pass of batch 4", 8, batch=4)
 
 
+def test_a_stuck_kernel_in_a_cuda_graph_has_no_phase(job):
+    trainer = job.trainer().iterates().takes(10).emit(events.PhaseLine, "forward", user(8))
+    trainer.emit(records.Phases, 1, 0.01, 0.001, 0.0, 0.0, 0.0, 0.0, 1)
+    found = hangs_with(job, (trainer, 4, "forward")).cause()
+    assert found.summary.endswith("queued in batch 4")
+    assert "forward" not in str([found.evidence, found.places])
+
+
 @pytest.mark.parametrize(
     ("phases", "kind"),
     [(("backward", "forward"), "gpu-stuck"), (("backward", "backward"), "stall"), (("backward",), "stall")],

@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -13,7 +14,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 CASE, SOURCE, WORKERS = (*sys.argv[1:], *("loader", "0")[len(sys.argv) - 2 :])
-SECONDS = 2.5
 FOR_EVER = 2**50  # cycles
 
 
@@ -42,7 +42,7 @@ class Rows(Dataset):
 class Loop:
     """A case overrides what it needs."""
 
-    width, depth, rows, load_seconds = 256, 2, 64, 0
+    width, depth, rows, load_seconds, seconds = 256, 2, 64, 0, 2.5
 
     def __init__(self):
         layers = (each for _ in range(self.depth) for each in (nn.Linear(self.width, self.width), nn.Tanh()))
@@ -81,7 +81,7 @@ class Loop:
             if self.number == 9:
                 torch.cuda.synchronize()
                 times[-1] = time.perf_counter()
-            if self.number > 40 and times[-1] > times[9] + SECONDS:
+            if self.number > 40 and times[-1] > times[9] + self.seconds:
                 break
         torch.cuda.synchronize()
         print((time.perf_counter() - times[9]) / (len(times) - 10))
@@ -254,6 +254,71 @@ class ComputedInput(Loop):
 
     def load(self):
         sum(number * number for number in range(600_000))
+
+
+class Graphed(Heavy):
+    """The whole step is one CUDA graph."""
+
+    graph = None
+
+    def step(self, x):
+        if self.number < 3:
+            self.static, side = x.clone(), torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                super().step(x)
+            torch.cuda.current_stream().wait_stream(side)
+            return
+        if self.graph is None:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                super().step(self.static)
+        self.static.copy_(x)
+        self.graph.replay()
+
+
+class GraphedHiddenInput(Graphed):
+    load_seconds = 0.008
+
+
+class GraphedWithItem(Graphed):
+    def step(self, x):
+        super().step(x)
+        self.static[0, 0].item()
+
+
+class GraphedSlowInput(Graphed):
+    load_seconds = 0.045
+
+
+class StuckBeforeAGraph(Graphed):
+    def step(self, x):
+        torch.cuda._sleep(FOR_EVER if self.number == 20 else 1)
+        super().step(x)
+        self.static[0, 0].item()
+
+
+class VariedLengths(Loop):
+    """Convolutions over sequences of any length, for long enough to show how their lengths vary."""
+
+    multiple, seconds = 1, 7
+
+    def __init__(self):
+        self.model = nn.Sequential(*(nn.Conv1d(64, 64, 3 + 2 * each, padding="same") for each in range(8))).cuda()
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
+
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return super().forward(x)
+
+    def batches(self):
+        chance = random.Random(0)
+        while True:
+            yield torch.rand(8, 64, -(-chance.randrange(100, 2000) // self.multiple) * self.multiple, device="cuda")
+
+
+class PaddedLengths(VariedLengths):
+    multiple, seconds = 64, 3
 
 
 class StuckInForward(Loop):

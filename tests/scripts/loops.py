@@ -12,6 +12,7 @@ import traceback
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from dltrace.agent.tracer import Tracer
@@ -157,20 +158,45 @@ def compiled_optimizer():
         step()
 
 
-def cuda_graph():
+def captured(function):
     from dltrace.agent.probes import cuda_graphs
 
     class CUDAGraph:  # stands in for torch's, which needs a GPU
         capture_begin = capture_end = replay = lambda self: None
 
     cuda_graphs.install(tracer, type("module", (), {"CUDAGraph": CUDAGraph}))
-    graph, optimizer = CUDAGraph(), sgd()
+    graph = CUDAGraph()
     graph.capture_begin()
-    model(torch.ones(4)).backward()
-    optimizer.step()
+    function()
     graph.capture_end()
-    for _ in range(40):
+    return graph
+
+
+def two_passes():
+    for _ in range(2):
+        checkpoint(model, torch.ones(4, requires_grad=True), use_reentrant=True).backward()
+
+
+def cuda_graph(batches=range(40)):
+    optimizer = sgd()
+    graph = captured(lambda: (two_passes(), optimizer.step()))
+    for _ in batches:
         graph.replay()
+
+
+def cuda_graph_with_loader():
+    cuda_graph(DataLoader(Rows(40)))
+
+
+def cuda_graph_of_passes(batches=range(40)):
+    graph, optimizer = captured(two_passes), sgd()
+    for _ in batches:
+        graph.replay()
+        optimizer.step()
+
+
+def cuda_graph_of_passes_with_loader():
+    cuda_graph_of_passes(DataLoader(Rows(40)))
 
 
 def over(batches, updates=1, every=1, pause=0.0, checks=True):

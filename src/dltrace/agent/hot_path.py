@@ -106,12 +106,15 @@ def wrap_backward(steps: Steps, original: Function) -> Function:
     before, after = steps.on.before_backward, steps.on.after_backward
 
     def backward(*args: Any, **kwargs: Any) -> Any:
-        if steps.ignoring:  # activation checkpointing calls it from within
+        if steps.ignoring:  # in a capture, or activation checkpointing calls it from within
+            ignored = steps.ignored_backwards
             try:
                 return original(*args, **kwargs)
             except BaseException as error:
                 hide_frame(error)
                 raise
+            finally:
+                steps.ignored_backwards = ignored + 1  # however many ran within it
         try:
             if steps.worked or not steps.settled:
                 steps.look_at_backward()

@@ -49,7 +49,7 @@ class Steps:
         "is_fed", "settled", "worked", "allowance", "is_open", "attend_at", "next_tick", "_source", "_last_indices",
         "_loader", "_is_looping", "_is_loaders_pass", "_began", "_open", "_time_at", "_count_at_tick", "_chance",
         "_summaries", "_epoch_ids", "kept", "largest_kept", "small_loaders", "is_quick", "last_update",
-        "first_tick", "_last_tick",
+        "first_tick", "_last_tick", "ignored_backwards",
     )  # fmt: skip
 
     def __init__(self, recorder: Recorder) -> None:
@@ -63,7 +63,7 @@ class Steps:
         self.epoch, self.batch = 0, -1  # the position
         self.count = self.backwards = self.updates = self.loop_steps = self.cuda_allocated = 0
         self.ignoring = 0  # reasons why a pass or an update is not the loop's own: a worker, a capture, another pass
-        self.ignored_updates = self.update_depth = 0
+        self.ignored_backwards = self.ignored_updates = self.update_depth = 0
         self.last_update = 0, -1, 0, 0  # the epoch, the batch, and the steps and updates before it
         self.is_quick = False  # the steps are so short that a few microseconds count
         self.thread = threading.main_thread().ident  # the loop's, which makes the backward passes

@@ -26,6 +26,7 @@ class Topics:
         self.before_update: Told = []  # the optimizer; of nested ones, the outermost
         self.after_update: Told = []
         self.other_optimizer: Told = []  # as `after_update`, unless it is the one that the loop always uses
+        self.graph_replayed: Plain = []  # a CUDA graph that holds a backward pass or an update
         self.epoch_began: list[Callable[[Any, Any], object]] = []  # the `Epoch` and its DataLoader
         self.epoch_ended: list[Callable[[Any, Any], object]] = []  # the DataLoader is None once it has been freed
         self.tick: Plain = []  # at each of the first steps, then ten times a second, and later twice

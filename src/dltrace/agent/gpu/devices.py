@@ -26,6 +26,11 @@ class Devices:
             self._used += [Device(index) for index in _holding_tensors() if index not in known]
         return self._used
 
+    def follow_streams(self) -> None:
+        """A graph is warmed up on a side stream, and no later pass shows that the loop has left it."""
+        for device in self._used:
+            device.follow_stream()
+
 
 def _holding_tensors() -> list[int]:
     torch = sys.modules["torch"]
@@ -43,6 +48,8 @@ def once_cuda_is_used(tracer: Tracer, cuda: Any, probe: str, install: Callable[[
             tracer.probe_off(probe, "it needs NVIDIA's driver")
         else:
             install()
+            follow = tracer.state(Devices).follow_streams
+            tracer.once("streams of CUDA graphs", lambda: tracer.subscribe(tracer.on.graph_replayed, follow))
             tracer.steps.attend_at = 0
 
     if hasattr(sys.modules["torch"]._C, "_cuda_memoryStats"):

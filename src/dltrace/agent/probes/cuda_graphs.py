@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dltrace.agent.patching import Function, hide_frame, shielded
 from dltrace.agent.steps import Steps
+from dltrace.agent.topics import tell
 from dltrace.agent.tracer import Tracer
+from dltrace.journal.cells import BACKWARDS, UPDATES
+
+
+class _Work(NamedTuple):
+    backwards: int
+    updates: int
 
 
 class _Graphs:
     def __init__(self) -> None:
-        self.capturing: dict[int, int] = {}  # by the graph's id, the ignored updates before its capture
-        self.training: set[int] = set()  # those that hold an optimizer's step
+        self.capturing: dict[int, _Work] = {}  # by the graph's id, what had been ignored before its capture
+        self.training: dict[int, _Work] = {}  # what each replay does, if anything
 
 
 def install(tracer: Tracer, module: Any) -> None:
@@ -40,21 +47,28 @@ def _wrap(steps: Steps, graphs: _Graphs, then: Function, original: Function) -> 
 @shielded
 def _began(steps: Steps, graphs: _Graphs, graph: int) -> None:
     steps.ignoring += 1
-    graphs.capturing[graph] = steps.ignored_updates
-    graphs.training.discard(graph)
+    graphs.capturing[graph] = _Work(steps.ignored_backwards, steps.ignored_updates)
+    graphs.training.pop(graph, None)
 
 
 @shielded
 def _ended(steps: Steps, graphs: _Graphs, graph: int) -> None:
     if (before := graphs.capturing.pop(graph, None)) is not None:
         steps.ignoring -= 1
-        if steps.ignored_updates > before:
-            graphs.training.add(graph)
+        if any(work := _Work(steps.ignored_backwards - before.backwards, steps.ignored_updates - before.updates)):
+            graphs.training[graph] = work
 
 
 @shielded
 def _replayed(steps: Steps, graphs: _Graphs, graph: int) -> None:
-    if graph in graphs.training and not steps.ignoring:
-        steps.look_at_backward()
-        steps.recorder.activity.progress()
+    if (work := graphs.training.get(graph)) is None or steps.ignoring:
+        return
+    tell(steps.on.graph_replayed)
+    steps.look_at_backward()
+    steps.recorder.activity.progress()
+    cells = steps.recorder.journal.cells
+    cells[BACKWARDS] = steps.backwards = steps.backwards + work.backwards
+    if work.updates:
+        steps.last_update = steps.epoch, steps.batch, steps.count, steps.updates
+        cells[UPDATES] = steps.updates = steps.updates + work.updates
         steps.end_round()

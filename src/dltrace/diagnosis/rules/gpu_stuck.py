@@ -57,6 +57,11 @@ def _may_wait_for_ranks(trainer: Process, have_all_passed: bool) -> bool:
     return not have_all_passed or any(call.operation in records.POINT_TO_POINT for call in trainer.calls.values())
 
 
+def _has_phases(trainer: Process) -> bool:
+    """A step that replays a CUDA graph runs its passes without Python, so nothing marks them."""
+    return all(each.forward or each.backward for each in trainer.recent(records.Phases, 1))
+
+
 def _finding(trainer: Process, halt: events.DeviceHalt, standstill: Standstill, behind: str) -> Finding:
     """`behind` says how it is known that the other ranks wait for this one."""
     reached, queued = Marker.unpack(halt.reached), Marker.unpack(halt.queued)
@@ -65,10 +70,12 @@ def _finding(trainer: Process, halt: events.DeviceHalt, standstill: Standstill, 
     summary, evidence, places = f"a kernel of {trainer.name} has run on {gpu} for {seconds} without ending", [], []
     if reached:
         phase, unit = DEVICE_PHASES[reached.phase], "batch" if reached.epoch else "step"
-        summary += f": it was queued in {_PHASES.get(phase, 'the rest of')} {unit} {reached.batch}"
-        places = at(f"{phase} begins here", phase_line(trainer, phase))
+        has_phases = _has_phases(trainer)
+        within = f"{_PHASES.get(phase, 'the rest of')} " * has_phases
+        summary += f": it was queued in {within}{unit} {reached.batch}"
+        places = at(f"{phase} begins here", phase_line(trainer, phase) if has_phases else None)
         if queued and queued != reached:
-            ahead = f"{DEVICE_PHASES[queued.phase]} of {unit} {queued.batch}"
+            ahead = f"{DEVICE_PHASES[queued.phase]} of " * has_phases + f"{unit} {queued.batch}"
             evidence.append(f"The host had gone on to {ahead}, so the line at which it waits is not at fault")
     evidence += [
         behind,
