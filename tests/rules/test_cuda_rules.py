@@ -57,6 +57,28 @@ def test_a_failed_kernel(job, blocking, confidence):
     check(job, "cuda-error", confidence, "during step 2", ERROR_LINE, blame="code")
 
 
+def cuda_error(what):
+    hint = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+    return torch_error("AcceleratorError", f"CUDA error: {what}\n{hint}")
+
+
+def test_torchs_hint_about_assertions_is_no_failed_assertion(job):
+    job.trainer().takes(2).raises(cuda_error("uncorrectable ECC error encountered"), batch=2)
+    assert "label" not in check(job, "cuda-error", "likely", blame="unknown").fix
+
+
+@pytest.mark.parametrize(("is_pinning", "fix"), [(True, "thread_local"), (False, ".item()")])
+def test_a_broken_capture_of_a_graph(job, is_pinning, fix):
+    trainer, first = job.trainer().iterates().takes(3), cuda_error("operation not permitted when stream is capturing")
+    last = cuda_error("operation failed due to a previous error during capture")
+    if is_pinning:
+        trainer.fails(first, "pin")
+    else:
+        last.__context__ = first
+    trainer.raises(last, batch=3)
+    assert fix in check(job, "cuda-error", "likely", "stream is capturing", ERROR_LINE, blame="code", batch=3).fix
+
+
 def test_a_users_error_that_quotes_cuda(job):
     job.trainer().raises(KeyError("CUDA error"))
     assert job.cause().kind == "exception"

@@ -271,7 +271,7 @@ class Graphed(Heavy):
             return
         if self.graph is None:
             self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph):
+            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # a loader's thread may be pinning
                 super().step(self.static)
         self.static.copy_(x)
         self.graph.replay()

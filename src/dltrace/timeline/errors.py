@@ -160,7 +160,13 @@ class Error:
 
     @property
     def is_device_assert(self) -> bool:
-        return self.is_cuda_error and self._says("assert")
+        """torch ends every CUDA error with a hint about "device-side assertions"."""
+        return self.is_cuda_error and self._says("assert triggered")
+
+    @property
+    def is_broken_capture(self) -> bool:
+        """Of a CUDA graph."""
+        return self.is_cuda_error and self._says("during capture", "stream is capturing")
 
     @property
     def is_allocator_refusal(self) -> bool:

@@ -1,4 +1,4 @@
-"""`cuda-error`: a kernel or a CUDA library failed."""
+"""`cuda-error`: a kernel, a CUDA library or the capture of a CUDA graph failed."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _SURFACES_LATE = "Such errors surface late: the kernel that failed was launched 
 def cuda_error(error: Error) -> Finding | None:
     if not error.is_cuda_error:
         return None
+    if error.is_broken_capture:
+        return _broken_capture(error)
     trainer, failure, unit = error.process, error.failure, error.process.unit
     is_blocking = trainer.environment.get("CUDA_LAUNCH_BLOCKING") == "1"
     own = gpus_of(trainer)
@@ -43,6 +45,30 @@ def cuda_error(error: Error) -> Finding | None:
             *map(_logged, xids),
         ],
         places=in_stack("surfaced here", failure.stack) + loader_places(trainer),
+        batch=failure.batch,
+    )
+
+
+def _broken_capture(error: Error) -> Finding:
+    trainer, failure = error.process, error.failure
+    pinning = (Error(trainer, each) for each in trainer.failures if each.where == "pin")
+    if pin := next((each for each in pinning if each.is_broken_capture), None):
+        culprit, first = "a loader's pin-memory thread", words.error(pin.failure)
+        fix = 'Capture before you iterate the loader, or pass capture_error_mode="thread_local" to torch.cuda.graph.'
+    else:
+        culprit, first = "a call that is not allowed there", failure.details.get("cause", "").partition("\n")[0]
+        fix = "Move what waits for the GPU, such as .item(), .cpu() or a branch on a tensor, out of the capture."
+    return Finding(
+        Kind.CUDA_ERROR,
+        ERROR,
+        LIKELY,
+        Blame.CODE,
+        f"the capture of a CUDA graph in {trainer.name} was broken by {culprit}",
+        fix,
+        trainer,
+        failure.time,
+        evidence=[words.error(failure), f"Before that: {first}" if first else ""],
+        places=in_stack("captured here", failure.stack) + loader_places(trainer),
         batch=failure.batch,
     )
 
