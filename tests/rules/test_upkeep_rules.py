@@ -210,6 +210,18 @@ def test_a_gradual_slowdown(job):
     check(job, "slowdown", "likely", "gradually", severity="warning")
 
 
+@pytest.mark.parametrize("milliseconds", [sudden, lambda second: 10 + second / 2])
+def test_only_a_sudden_slowdown_is_linked_to_an_epoch(job, milliseconds):
+    trainer = job.trainer().takes()
+
+    def begins_epoch(second):
+        trainer.emit(events.EpochStart, second + 1, 0, second, None, True)
+
+    paces(job, milliseconds, trainer=trainer, each_second=begins_epoch)
+    (found,) = job.findings()
+    assert any("began at about" in each for each in found.evidence) == (milliseconds is sudden)
+
+
 def test_a_gpu_that_is_throttled(job):
     def sample(second):
         job.monitor.emit(records.GpuSample, 3, 100, GIB, 8 * GIB, 0x40 * (second >= 30))

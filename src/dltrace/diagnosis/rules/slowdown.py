@@ -88,6 +88,8 @@ def _other_changes(change: Change) -> Iterator[str]:
     before, lately = _levels(change, trainer.events(records.CudaMemory), lambda each: each.retries)
     if lately > before:
         yield f"The GPU's allocator had to empty its cache and retry {words.count(int(lately - before), 'time')}"
+    if not change.is_sudden:  # what happened where a slope became noticeable did so by chance
+        return
     if any(start <= each.time <= change.after.paces[0].time for each in trainer.events(events.Compiled)):
         yield "torch.compile compiled again at that point"
     began = [each.start for each in trainer.epochs.values() if start <= each.start.time <= change.after.paces[0].time]
