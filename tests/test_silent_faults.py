@@ -33,7 +33,7 @@ def test_a_silent_fault_is_found(workspace, case, kind, marker, mentions):
     [
         *("file_pread", "file_reopened", "file_each", "rng_unused", "rng_per_sample", "rng_per_clip", "dealt"),
         *("stream_sharded", "stream_constant", "rows_synthetic", "rows_smooth", "rows_padded", "rows_prompted"),
-        "rows_told",
+        *("rows_told", "cached"),
     ],
 )
 @pytest.mark.slow

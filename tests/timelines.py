@@ -135,6 +135,7 @@ class Trainer(Process):
     def __init__(self, job, rank=None, world_size=1, parent=None, environment=None):
         super().__init__(job, "trainer")
         self.workers, self.epoch, self.batch, self.calls, self.history = [], 0, -1, {}, []
+        self.loader = 0
         self.emit(events.Started, (parent or job.supervisor).pid, {}, environment or {})
         if rank is not None:
             self.emit(events.Distributed, rank, world_size, "gloo").emit(events.Group, 0, "default", [])
@@ -144,6 +145,7 @@ class Trainer(Process):
     ):
         """Begins an epoch of a new loader."""
         self.epoch, self.batch, self.workers = self.epoch + 1, -1, []
+        self.loader = self.epoch
         settings, sites = {"start_method": start_method}, (user(LOADER_LINE), user(DATASET_LINE))
         self.emit(events.Loader, self.epoch, "Rows", iterable, 1000, 4, workers, settings, *sites, fingerprint)
         self.emit(events.EpochStart, self.epoch, self.epoch, 0, user(LOOP_LINE), True).set(wait_epoch=self.epoch)
@@ -159,7 +161,7 @@ class Trainer(Process):
 
     def iterates_again(self):
         """Begins the next epoch of the first loader."""
-        self.epoch, self.batch = self.epoch + 1, -1
+        self.epoch, self.batch, self.loader = self.epoch + 1, -1, 1
         return self.emit(events.EpochStart, self.epoch, 1, self.epoch - 1, user(LOOP_LINE), True)
 
     def takes(self, batches=1, wait=0.0, work=0.01, backward=True):
@@ -168,12 +170,12 @@ class Trainer(Process):
             self.batch += 1
             self.set(progress_since=self.job.wait(wait)).count("steps")
             self.count("waited", wait)
-            self.emit(records.Step, self.epoch, self.epoch, self.batch, wait, self.count("backwards", 0))
+            self.emit(records.Step, self.loader, self.epoch, self.batch, wait, self.count("backwards", 0))
             self.count("loop_steps", not self.epoch)
             self.job.wait(work)
             if backward:
                 self.backward()
-            self.emit(records.Phases, self.epoch, wait + work, wait, work / 2, work / 2, 0.0, 0.0)
+            self.emit(records.Phases, self.loader, wait + work, wait, work / 2, work / 2, 0.0, 0.0)
         return self
 
     def backward(self):

@@ -20,7 +20,7 @@ def trains(trainer, steps=100, wait=0.0, work=0.02, busy=0.02, idle=0.0, starved
     for step in range(steps):
         trainer.takes(wait=wait, work=work)
         times = starved, busy + idle, 1e-6, 0, 0, idle, 0, 0, 0
-        trainer.emit(events.DevicePhases, 0, trainer.epoch, 1, False, 0.0, wait, *times)
+        trainer.emit(events.DevicePhases, 0, trainer.loader, 1, False, 0.0, wait, *times)
         if syncs and step % 25 == 5:
             trainer.emit(events.WatchedStep, trainer.epoch, 1, 1, work, list(syncs))
     return trainer
@@ -38,6 +38,12 @@ def test_a_wait_behind_queued_work_costs_nothing(job):
 def test_the_gain_from_workers_ends_at_the_gpus_own_work(job):
     trains(job.trainer().iterates(), wait=0.267, work=0.001, busy=0.09, starved=0.18)
     check(job, "input-bound", "likely", "about 3.0 times")
+
+
+def test_a_gpu_that_was_starved_only_in_the_first_epoch(job):
+    trainer = trains(job.trainer().iterates(), wait=0.267, work=0.001, busy=0.09, starved=0.18)
+    trains(trainer.ends_epoch().iterates_again(), 30, wait=0.05, work=0.04, busy=0.09)
+    assert [(each.kind, each.severity) for each in job.findings()] == [("input-bound", "info")]
 
 
 @pytest.mark.parametrize(("used", "advice"), [(1, "num_workers=2 would make steps about 2.0"), (2, "need more cores")])

@@ -84,6 +84,28 @@ def test_a_slow_loader(job):
     check(job, "input-bound", "likely", "num_workers=4", DATASET_LINE, severity="warning")
 
 
+@pytest.mark.parametrize(
+    ("later_wait", "severity", "says"),
+    [(0.0, "info", "early in the run"), (0.062, "warning", "num_workers=1 would make steps about 2.0")],
+    ids=["a cache has filled", "it is still slow"],
+)
+def test_a_loader_whose_first_epoch_is_the_slowest(job, later_wait, severity, says):
+    trainer = job.trainer().iterates().takes(30, wait=0.5, work=0.0625)
+    trainer.ends_epoch().iterates_again().takes(30, wait=later_wait, work=0.0625)
+    (found,) = job.findings()
+    assert found.severity == severity
+    assert says in found.summary + found.fix
+
+
+def test_the_gain_from_workers_after_loading_has_slowed(job):
+    trainer = job.trainer().iterates()
+    for steps, wait in [(10, 0.0)] * 10 + [(5, 0.29)] * 20:
+        trainer.takes(steps, wait=wait, work=0.1)
+        trainer.emit(events.Pace, trainer.batch + 1, 1, steps, steps, steps * (wait + 0.1), steps * wait)
+    (found,) = (each for each in job.findings() if each.kind == "input-bound")
+    assert "num_workers=3 would make steps about 3.8 times" in found.fix
+
+
 def test_a_toy_loop_that_waits_most_of_its_time(job):
     job.trainer().iterates().takes(1000, wait=0.002, work=0)
     assert job.findings() == []

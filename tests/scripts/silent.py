@@ -128,9 +128,24 @@ class Heavy(Dataset):
         return index
 
 
+class Cached(Dataset):
+    def __init__(self):
+        self.is_cached = torch.zeros(160).share_memory_()
+
+    def __len__(self):
+        return len(self.is_cached)
+
+    def __getitem__(self, index):
+        time.sleep(0 if self.is_cached[index] else 0.06)
+        self.is_cached[index] = 1
+        return index
+
+
 if __name__ == "__main__":
-    kinds = {"file": Records, "rng": Noise, "stream": Stream, "rows": Copies, "dealt": Dealt}
+    kinds = {"file": Records, "rng": Noise, "stream": Stream, "rows": Copies, "dealt": Dealt, "cached": Cached}
     dataset = kinds.get(CASE.partition("_")[0], Heavy)()
     init = {"file_reopened": reopen, "rng_seeded_alike": seed_alike, "rows_told": tell}.get(CASE)
-    for _ in DataLoader(dataset, batch_size=4, num_workers=2, worker_init_fn=init, multiprocessing_context="fork"):
-        time.sleep(0.13 * (CASE in ("leak", "copies")))
+    loader = DataLoader(dataset, batch_size=4, num_workers=2, worker_init_fn=init, multiprocessing_context="fork")
+    for _ in range(2 if CASE == "cached" else 1):
+        for _ in loader:
+            time.sleep({"leak": 0.13, "copies": 0.13, "cached": 0.02}.get(CASE, 0))

@@ -88,12 +88,12 @@ class DeviceTime:
 
 
 def device_times(
-    trainer: Process, loader: int, host: Mapping[str, float] | None = None, recent: int = _RECENT
+    trainer: Process, loader: int, host: Mapping[str, float] | None = None, recent: int = _RECENT, since: float = 0.0
 ) -> list[DeviceTime]:
     """Of one loop, the busiest GPU first. The sample is fitted to the `host`'s mean phases over all steps, if given."""
     by_device = collections.defaultdict(list)
     for each in trainer.recent(DevicePhases, recent):
-        if each.loader == loader:
+        if each.loader == loader and each.time >= since:
             by_device[each.device].append(each)
     found = (_device_time(trainer, timed, host or {}) for timed in by_device.values())
     return sorted(filter(None, found), key=lambda each: -each.busy)

@@ -58,6 +58,7 @@ class Profile:
     worker_busy: float | None = None  # the share of their lives that workers spent loading
     load_seconds: float | None = None  # for one batch
     slowest_samples: list[SlowSample] = field(default_factory=list)
+    since: float = 0.0  # nothing before this time is described
 
     @property
     def id(self) -> int:
@@ -89,7 +90,7 @@ class Profile:
     def gpus(self) -> list[DeviceTime]:
         """The busiest first."""
         means = {phase: spread.mean for phase, spread in self.phases.items()}
-        return device_times(self.trainer, self.id, means) if self.steps else []
+        return device_times(self.trainer, self.id, means, since=self.since) if self.steps else []
 
     @property
     def gpu(self) -> DeviceTime | None:
@@ -112,8 +113,9 @@ class Profile:
         return self.batch_size * self.batches_per_second if self.batch_size else None
 
 
-def profiles(trainer: Process, recent: int = _RECENT_STEPS) -> list[Profile]:
-    steps, timed = trainer.steps(recent), trainer.recent(records.Phases, recent)
+def profiles(trainer: Process, recent: int = _RECENT_STEPS, since: float = 0.0) -> list[Profile]:
+    steps = [each for each in trainer.steps(recent) if each.time >= since]
+    timed = [each for each in trainer.recent(records.Phases, recent) if each.time >= since]
     starts = [epoch.start.time for epoch in trainer.epochs.values()]
     loops: dict[int, Loader | None] = {**trainer.loaders, **({NO_LOADER: None} if trainer.state.loop_steps else {})}
     found = []
@@ -122,7 +124,7 @@ def profiles(trainer: Process, recent: int = _RECENT_STEPS) -> list[Profile]:
         measured = lengths(own, starts)
         seconds, waits = [each.seconds for each in measured], [each.wait for each in measured]
         phases = _phases([each for each in timed if each.loader == number], seconds, waits)
-        found.append(Profile(trainer, loader, 0, trainer.state.loop_steps, waits, seconds, phases))
+        found.append(Profile(trainer, loader, 0, trainer.state.loop_steps, waits, seconds, phases, since=since))
         if loader:
             _add_loading(found[-1], loader, own)
     return found
@@ -176,6 +178,7 @@ def _add_loading(profile: Profile, loader: Loader, steps: list[records.Step]) ->
         spans = [(each.start.time, each.end.time if each.end else math.inf) for each in epochs[-_EPOCHS_SEARCHED:]]
         own = trainer.recent(records.Fetch, max(len(steps), _FEWEST_STEPS))
         fetches = [each for each in own if any(start <= each.time <= end for start, end in spans)]
+    fetches = [each for each in fetches if each.time >= profile.since]
     slowest = {each.slowest: each.slowest_seconds for each in sorted(fetches, key=lambda f: f.slowest_seconds)}
     ranked = sorted((SlowSample(*item) for item in slowest.items() if item[0] >= 0), key=lambda each: -each.seconds)
     profile.slowest_samples = ranked[:_SLOWEST]

@@ -13,6 +13,7 @@ from dltrace.timeline import words
 from dltrace.timeline.cores import core_use, overlapping
 from dltrace.timeline.epochs import Loader
 from dltrace.timeline.hot_lines import hot_lines
+from dltrace.timeline.pace import slowed
 from dltrace.timeline.profile import Profile, profiles, recent_window
 from dltrace.timeline.run import Run
 
@@ -35,6 +36,8 @@ _RESTARTS_WARNING = 30.0  # seconds lost to restarts that deserve a warning in a
 _RESTARTS_MENTIONED = 0.05  # the share of the loop from which persistent workers are worth advising
 _MOST_GROWTH = 4  # times the present workers: an estimate from one setting reaches no further
 _WORTHY_GAIN = 1.2
+_SLOWER = 1.5  # times as long as before, from which the earlier steps would spoil the promised gain
+_HAS_RECOVERED = _STEP_SHARE / 2  # far enough below it that noise does not end a warning
 _SHORTEST_WORK = 1e-6  # seconds, to divide by
 
 
@@ -62,19 +65,41 @@ def _is_starved(profile: Profile, loader: Loader, span: float) -> bool:
     explained = min(wait, _HANDOVER * load)
     is_long = wait >= _UNDENIABLE_WAIT or explained >= (_LONG_WAIT if lost < _LONG_RUN else _LONG_WAIT_IN_LONG_RUN)
     is_enough = lost >= (_WORTH_SAYING if len(profile.waits) >= _FEWEST_STEPS else _MUCH_LOST)
-    return is_long and is_enough and profile.wait_share * felt >= _STEP_SHARE and lost >= span * _RUN_SHARE
+    return is_long and is_enough and _lost_share(profile) >= _STEP_SHARE and lost >= span * _RUN_SHARE
+
+
+def _lost_share(profile: Profile) -> float:
+    return profile.wait_share * _felt_share(profile)
+
+
+def _since(profile: Profile, time: float) -> Profile:
+    """The same loop from then on, if enough of it was seen."""
+    later = next(each for each in profiles(profile.trainer, since=time) if each.id == profile.id)
+    return later if len(later.steps) >= _FEWEST_STEPS and bool(later.gpu) == bool(profile.gpu) else profile
+
+
+def _as_it_goes_on(profile: Profile) -> Profile:
+    """Advice is for the steps to come. Those are not like a first epoch that fills a cache, or like quicker times."""
+    change = slowed(profile.trainer, _SLOWER)
+    if change and change.after.paces[0].loader == profile.id:
+        return _since(profile, (change.after if change.is_sudden else change.lately).start)
+    starts = (each.start for each in profile.trainer.epochs.values())
+    second = next((each for each in starts if each.loader == profile.id and each.number == 1), None)
+    return _since(profile, second.time) if second else profile
 
 
 def _finding(profile: Profile, loader: Loader, span: float) -> Finding | None:
     trainer, starts, restarting = profile.trainer, len(profile.startups), sum(profile.startups[1:])
     if _is_starved(profile, loader, span):
-        severity = WARNING
-        who, share = (
-            f"the GPU of {trainer.name}" if profile.gpu else trainer.name,
-            profile.wait_share * _felt_share(profile),
-        )
-        summary = f"{who} waits for {words.loader(loader)} during {share:.0%} of each step"
-        evidence, fixes, places = _slow_loading(profile, loader)
+        now, who = _as_it_goes_on(profile), f"the GPU of {trainer.name}" if profile.gpu else trainer.name
+        if (share := _lost_share(now)) >= _HAS_RECOVERED:
+            severity, summary = WARNING, f"{who} waits for {words.loader(loader)} during {share:.0%} of each step"
+            evidence, fixes, places = _slow_loading(now, loader)
+        else:
+            lost = words.duration(sum(profile.waits) * _felt_share(profile) - sum(now.steps) * share)
+            severity, summary = INFO, f"{who} waited {lost} for {words.loader(loader)} early in the run"
+            evidence = [f"It now waits during {share:.0%} of each step, as when a cache has filled"]
+            fixes, places = ["Nothing, unless that time matters. Then keep what is cached from run to run."], []
     elif starts >= _FEWEST_STARTS and restarting >= max(_WORTH_SAYING, span * _RUN_SHARE, _SLOW_START * starts):
         is_mostly_restarts = starts >= _MANY_STARTS and restarting >= max(_STARTS_LOST, span * _STARTS_SHARE)
         severity = WARNING if is_mostly_restarts or restarting >= _RESTARTS_WARNING else INFO
