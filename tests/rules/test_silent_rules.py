@@ -97,6 +97,24 @@ def test_a_loader_whose_first_epoch_is_the_slowest(job, later_wait, severity, sa
     assert says in found.summary + found.fix
 
 
+@pytest.mark.parametrize(
+    ("waits", "severity"), [([0.5, 0, 0], "info"), ([0.5, 0, 0.5], "warning"), ([0, 0, 0.5], "warning")]
+)
+def test_a_stream_that_is_slow_for_a_while(job, waits, severity):
+    trainer = job.trainer().iterates(iterable=True)
+    for wait in waits:
+        trainer.takes(30, wait=wait, work=0.05)
+    check(job, "input-bound", "likely", "Rows", DATASET_LINE, severity=severity)
+
+
+def test_the_first_round_of_an_epoch_is_no_recovery(job):
+    trainer = job.trainer().iterates(24)
+    for _ in range(8):
+        trainer.takes(wait=8.0).takes(23)
+    trainer.ends_epoch().iterates_again().takes(wait=8.0).takes(23)
+    check(job, "input-bound", "likely", "of each step", severity="warning")
+
+
 def test_the_gain_from_workers_after_loading_has_slowed(job):
     trainer = job.trainer().iterates()
     for steps, wait in [(10, 0.0)] * 10 + [(5, 0.29)] * 20:

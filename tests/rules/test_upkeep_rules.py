@@ -219,7 +219,7 @@ def test_only_a_sudden_slowdown_is_linked_to_an_epoch(job, milliseconds):
 
     paces(job, milliseconds, trainer=trainer, each_second=begins_epoch)
     (found,) = job.findings()
-    assert any("began at about" in each for each in found.evidence) == (milliseconds is sudden)
+    assert [each[:8] for each in found.evidence if "began at" in each] == ["Epoch 29"] * (milliseconds is sudden)
 
 
 def test_a_gpu_that_is_throttled(job):

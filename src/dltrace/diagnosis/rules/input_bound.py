@@ -36,6 +36,7 @@ _RESTARTS_WARNING = 30.0  # seconds lost to restarts that deserve a warning in a
 _RESTARTS_MENTIONED = 0.05  # the share of the loop from which persistent workers are worth advising
 _MOST_GROWTH = 4  # times the present workers: an estimate from one setting reaches no further
 _WORTHY_GAIN = 1.2
+_FEWEST_ROUNDS = 4  # of batches from each worker; they come together, so only one of them is waited for
 _SLOWER = 1.5  # times as long as before, from which the earlier steps would spoil the promised gain
 _HAS_RECOVERED = _STEP_SHARE / 2  # far enough below it that noise does not end a warning
 _SHORTEST_WORK = 1e-6  # seconds, to divide by
@@ -75,7 +76,8 @@ def _lost_share(profile: Profile) -> float:
 def _since(profile: Profile, time: float) -> Profile:
     """The same loop from then on, if enough of it was seen."""
     later = next(each for each in profiles(profile.trainer, since=time) if each.id == profile.id)
-    return later if len(later.steps) >= _FEWEST_STEPS and bool(later.gpu) == bool(profile.gpu) else profile
+    enough = max(_FEWEST_STEPS, _FEWEST_ROUNDS * profile.loader.workers if profile.loader else 0)
+    return later if len(later.steps) >= enough and bool(later.gpu) == bool(profile.gpu) else profile
 
 
 def _as_it_goes_on(profile: Profile) -> Profile:
@@ -84,8 +86,12 @@ def _as_it_goes_on(profile: Profile) -> Profile:
     if change and change.after.paces[0].loader == profile.id:
         return _since(profile, (change.after if change.is_sudden else change.lately).start)
     starts = (each.start for each in profile.trainer.epochs.values())
-    second = next((each for each in starts if each.loader == profile.id and each.number == 1), None)
-    return _since(profile, second.time) if second else profile
+    if second := next((each for each in starts if each.loader == profile.id and each.number == 1), None):
+        return _since(profile, second.time)
+    # An endless stream has no second epoch.
+    times = [each.time for each in profile.trainer.steps(recent_window(1)) if each.loader == profile.id]
+    later_half = _since(profile, statistics.median_low(times))
+    return later_half if _lost_share(later_half) < _HAS_RECOVERED else profile
 
 
 def _finding(profile: Profile, loader: Loader, span: float) -> Finding | None:
@@ -99,7 +105,8 @@ def _finding(profile: Profile, loader: Loader, span: float) -> Finding | None:
             lost = words.duration(sum(profile.waits) * _felt_share(profile) - sum(now.steps) * share)
             severity, summary = INFO, f"{who} waited {lost} for {words.loader(loader)} early in the run"
             evidence = [f"It now waits during {share:.0%} of each step, as when a cache has filled"]
-            fixes, places = ["Nothing, unless that time matters. Then keep what is cached from run to run."], []
+            fixes = ["Nothing, unless that time matters. Then keep what is cached from run to run."]
+            places = _loading_places(loader)
     elif starts >= _FEWEST_STARTS and restarting >= max(_WORTH_SAYING, span * _RUN_SHARE, _SLOW_START * starts):
         is_mostly_restarts = starts >= _MANY_STARTS and restarting >= max(_STARTS_LOST, span * _STARTS_SHARE)
         severity = WARNING if is_mostly_restarts or restarting >= _RESTARTS_WARNING else INFO
@@ -141,7 +148,7 @@ def _most_gain(profile: Profile) -> float:
 
 def _slow_loading(profile: Profile, loader: Loader) -> tuple[list[str], list[str], list[Place]]:
     """Evidence, fixes and places."""
-    step, wait, hot = profile.step.mean, statistics.fmean(profile.waits), hot_lines(loader)
+    step, wait = profile.step.mean, statistics.fmean(profile.waits)
     load, work = profile.load_seconds or wait, max(step - wait * _felt_share(profile), _SHORTEST_WORK)
     cost = (
         f"A batch takes {words.duration(load)} to load with num_workers={loader.workers}, "
@@ -155,5 +162,9 @@ def _slow_loading(profile: Profile, loader: Loader) -> tuple[list[str], list[str
         fixes.append(f"num_workers={wanted} would make steps about {gain:.1f} times as fast.")
     elif most < _WORTHY_GAIN:
         fixes.append("More workers would need more cores: this job's are all busy.")
-    places = [place for line in hot.lines for place in at("hot line", line)] or at("dataset", loader.dataset_site)
-    return [cost, *hot.descriptions], fixes, places
+    return [cost, *hot_lines(loader).descriptions], fixes, _loading_places(loader)
+
+
+def _loading_places(loader: Loader) -> list[Place]:
+    hot = [place for line in hot_lines(loader).lines for place in at("hot line", line)]
+    return hot or at("dataset", loader.dataset_site)

@@ -93,8 +93,9 @@ def _other_changes(change: Change) -> Iterator[str]:
     if any(start <= each.time <= change.after.paces[0].time for each in trainer.events(events.Compiled)):
         yield "torch.compile compiled again at that point"
     began = [each.start for each in trainer.epochs.values() if start <= each.start.time <= change.after.paces[0].time]
-    if numbers := [each.number for each in began if each.loader == change.after.paces[0].loader]:
-        yield f"Epoch {numbers[0]} began at about that point"
+    point = step.time if (step := change.first_slow[1]) else change.after.start
+    if own := [each for each in began if each.loader == change.after.paces[0].loader]:
+        yield f"Epoch {min(own, key=lambda each: abs(each.time - point)).number} began at about that point"
 
 
 def _throttled_gpus(change: Change) -> list[int]:
