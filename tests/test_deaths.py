@@ -172,6 +172,19 @@ def test_the_kernels_out_of_memory_kill(memory_cgroup, workspace):
     )
 
 
+def test_an_error_in_a_clean_up_does_not_hide_the_first_ones_line(workspace):
+    script = workspace.script("""
+        import torch
+        try:
+            torch.ones(2) + torch.ones(3)  # first
+        finally:
+            torch.save({}, "absent/last.pt")  # second
+    """)
+    workspace.dltrace(script)
+    for marker in ("first", "second"):
+        check_cause(workspace.report(), script, "exception", marker, ["followed from RuntimeError: The size of"])
+
+
 def test_a_command_that_never_imports_torch(workspace):
     result = workspace.dltrace("run", "--", sys.executable, "-c", "raise SystemExit(4)")
     assert result.returncode == 4

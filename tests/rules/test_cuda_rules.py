@@ -75,8 +75,10 @@ def test_a_broken_capture_of_a_graph(job, is_pinning, fix):
         trainer.fails(first, "pin")
     else:
         last.__context__ = first
-    trainer.raises(last, batch=3)
-    assert fix in check(job, "cuda-error", "likely", "stream is capturing", ERROR_LINE, blame="code", batch=3).fix
+    trainer.raises(last, batch=3, first_raised=user(ERROR_LINE + 1))
+    cause = check(job, "cuda-error", "likely", "stream is capturing", ERROR_LINE, blame="code", batch=3)
+    assert fix in cause.fix
+    assert cause.places[0].line == (ERROR_LINE if is_pinning else ERROR_LINE + 1)
 
 
 def test_a_users_error_that_quotes_cuda(job):

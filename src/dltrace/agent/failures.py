@@ -14,7 +14,7 @@ from dltrace.agent import call_stacks, descriptors
 from dltrace.agent.topics import tell
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events, privacy
-from dltrace.journal.frames import is_users
+from dltrace.journal.frames import is_users, users_frame
 from dltrace.store import procfs
 
 _MESSAGE_LIMIT = 1500
@@ -68,6 +68,7 @@ def record(tracer: Tracer, where: str, error: BaseException, **known: Any) -> No
     details = known.pop("details", {})
     if len(chain) > 1:
         details["cause"] = f"{type(chain[-1]).__name__}: {message_of(chain[-1])[:_CAUSE_MESSAGE_LIMIT]}"
+        known["first_raised"] = users_frame(call_stacks.describe(call_stacks.traceback_frames(chain[-1].__traceback__)))
     errno = _errno(chain)
     times, kind = tracer.state(_Detailed).times, (where, type(error).__name__, errno)
     if detailed := where not in _OFTEN_CAUGHT or now >= times.get(kind, 0.0):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltrace.diagnosis.findings import ERROR, LIKELY, PROVEN, Finding, in_stack, loader_places
+from dltrace.diagnosis.findings import ERROR, LIKELY, PROVEN, Finding, at, in_stack, loader_places
 from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events
 from dltrace.timeline import words
@@ -54,9 +54,11 @@ def _broken_capture(error: Error) -> Finding:
     pinning = (Error(trainer, each) for each in trainer.failures if each.where == "pin")
     if pin := next((each for each in pinning if each.is_broken_capture), None):
         culprit, first = "a loader's pin-memory thread", words.error(pin.failure)
+        called = None  # whichever call of the trainer's came next failed, through no fault of its own
         fix = 'Capture before you iterate the loader, or pass capture_error_mode="thread_local" to torch.cuda.graph.'
     else:
         culprit, first = "a call that is not allowed there", failure.details.get("cause", "").partition("\n")[0]
+        called = failure.first_raised
         fix = "Move what waits for the GPU, such as .item(), .cpu() or a branch on a tensor, out of the capture."
     return Finding(
         Kind.CUDA_ERROR,
@@ -68,7 +70,7 @@ def _broken_capture(error: Error) -> Finding:
         trainer,
         failure.time,
         evidence=[words.error(failure), f"Before that: {first}" if first else ""],
-        places=in_stack("captured here", failure.stack) + loader_places(trainer),
+        places=at("first raised here", called) + in_stack("surfaced here", failure.stack) + loader_places(trainer),
         batch=failure.batch,
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltrace.diagnosis.findings import ERROR, LIKELY, PROVEN, Finding, in_stack, loader_places
+from dltrace.diagnosis.findings import ERROR, LIKELY, PROVEN, Finding, at, in_stack, loader_places
 from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events
 from dltrace.journal.frames import is_users
@@ -17,6 +17,7 @@ _SAME_CALL = 0.1  # seconds; an error that is being handled is recorded as the c
 def raised(error: Error) -> Finding:
     process, failure = error.process, error.failure
     cause, innermost = failure.details.get("cause"), next(iter(failure.stack), None)
+    first_raised = None if failure.first_raised in failure.stack else failure.first_raised
     samples = words.listed(failure.indices, words.FEW_SAMPLES)
     fix = "This is the program's own error, not a worker's: start at the line that raised it."
     if error.is_from_peer:
@@ -37,7 +38,7 @@ def raised(error: Error) -> Finding:
             f"Raised in {words.library_call(innermost)}" if innermost and not is_users(innermost.file) else "",
             f"The last batch was {failure.batch}, with samples {samples}" if samples else "",
         ],
-        places=in_stack("raised here", failure.stack),
+        places=in_stack("raised here", failure.stack) + at("first raised here", first_raised),
         batch=failure.batch,
         blames_rank=not error.is_from_peer,
         is_consequence=error.is_from_peer,

@@ -109,6 +109,7 @@ class Failure(NamedTuple):
     origin: Frame | None = None  # where the object at fault was defined
     causes: list[Cause] = []  # the nearest first. One that was merely being handled is not among them
     key: Key | None = None
+    first_raised: Frame | None = None  # the user's line of the error that it followed from, if there was one
 
 
 class Thread(NamedTuple):
