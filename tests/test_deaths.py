@@ -185,6 +185,21 @@ def test_an_error_in_a_clean_up_does_not_hide_the_first_ones_line(workspace):
         check_cause(workspace.report(), script, "exception", marker, ["followed from RuntimeError: The size of"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "fix"), [("gloo", "time.sleep"), ("", "native threads")])
+def test_an_abort_while_python_shuts_down_blames_no_line(workspace, backend, fix):
+    script = workspace.script("""
+        import ctypes, sys, torch, torch.distributed as dist
+        if sys.argv[1]:
+            dist.init_process_group(sys.argv[1], store=dist.HashStore(), rank=0, world_size=1)
+        list(torch.utils.data.DataLoader(range(4)))
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc.abort, None)
+    """)
+    workspace.dltrace(script, backend)
+    check_cause(workspace.report(), script, "native-crash", mentions=["while exiting", fix], places=[])
+
+
 def test_a_command_that_never_imports_torch(workspace):
     result = workspace.dltrace("run", "--", sys.executable, "-c", "raise SystemExit(4)")
     assert result.returncode == 4

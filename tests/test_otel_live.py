@@ -181,6 +181,7 @@ def test_without_variables_there_is_a_log_but_no_socket_and_no_sdk(workspace):
 def test_two_nodes_send_one_trace_between_them(workspace):
     script = workspace.script("""
         import torch
+        import time
         import torch.distributed as dist
         from torch.utils.data import DataLoader
 
@@ -188,6 +189,7 @@ def test_two_nodes_send_one_trace_between_them(workspace):
         for batch in DataLoader(range(8), num_workers=1, multiprocessing_context="fork"):
             dist.all_reduce(torch.ones(1))
         dist.destroy_process_group()
+        time.sleep(0.1)  # or a thread of gloo may abort the exit
     """)
     with Receiver() as receiver:
         env = {**receiver.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}

@@ -283,3 +283,20 @@ def test_a_rank_that_ray_ends_after_its_training(job, status):
     job.monitor.emit(events.Ended, 0)
     job.has_ended = True
     assert job.timeline().outcome == "ok" and not job.findings()
+
+
+@pytest.mark.parametrize(
+    ("number", "confidence", "is_gloos"), [(signal.SIGABRT, "likely", True), (signal.SIGSEGV, "proven", False)]
+)
+def test_only_an_abort_after_the_end_may_be_gloos(job, number, confidence, is_gloos):
+    first, second = job.world()
+    first.emit(events.Ended, None).exits(0)
+    second.emit(events.Ended, None).exits(-number)
+    assert ("time.sleep" in check(job, "native-crash", confidence, rank=1).fix) == is_gloos
+
+
+def test_a_crash_after_the_programs_own_error_is_not_the_cause(job):
+    first, second = job.world()
+    first.emit(events.Ended, None).exits(0)
+    second.fails(ValueError("a bad step")).emit(events.Ended, None).exits(-signal.SIGABRT)
+    assert job.cause().kind == "exception"

@@ -168,3 +168,4 @@ for name in CASE.split(","):
     globals()[name]()
 dist.barrier()
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

@@ -1,5 +1,7 @@
 """Ranks that load whole batches and take their share afterwards, and a last loop that forgets to."""
 
+import time
+
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -45,3 +47,4 @@ for step, (batch,) in enumerate(DataLoader(Forgotten(rows), batch_size=32)):
     if step % 10 == 0 and rank == 0:
         print(f"[{rank}] step {step}")
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

@@ -40,3 +40,4 @@ for batch in DataLoader(Rows()):
     time.sleep((8 + 32 * dist.get_rank()) * UNIT)  # rank 0 then waits for rank 1
     dist.barrier()
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

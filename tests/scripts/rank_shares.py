@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+import time
 from pathlib import Path
 
 import numpy
@@ -89,3 +90,4 @@ for case in sys.argv[2:]:
     for x, _ in DataLoader(made[case], batch_size=8, **start):
         model(x).mean().backward()
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

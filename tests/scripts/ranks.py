@@ -163,3 +163,4 @@ elif __name__ == "__main__":
     if not CASE.endswith("_exit"):
         dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.1)  # or a thread of gloo may abort the exit

@@ -1,6 +1,7 @@
 """Two ranks that load the same batches, by design or by mistake."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -31,3 +32,4 @@ for (batch,) in DataLoader(TensorDataset(rows), batch_size=32):
         dist.all_gather([torch.empty(32, 4) for _ in range(2)], output.detach().mean(1))
     output.sum().backward()
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

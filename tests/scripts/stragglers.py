@@ -58,3 +58,4 @@ dist.init_process_group("gloo")
 {"mesh": mesh, "pipeline": pipeline}[LAYOUT](dist.get_rank(), torch.nn.Linear(8, 8))
 dist.barrier()
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

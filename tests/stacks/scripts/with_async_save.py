@@ -1,6 +1,7 @@
 """A checkpoint's collectives run on another thread, and on a group of their own, while DDP trains on."""
 
 import itertools
+import time
 
 import torch
 import torch.distributed as dist
@@ -25,3 +26,4 @@ def after_step(loss):
 fit(model, DataLoader(Rows(), BATCH, sampler=DistributedSampler(Rows()), num_workers=2), after_step=after_step)
 saving.pop().result()
 dist.destroy_process_group()
+time.sleep(0.1)  # or a thread of gloo may abort the exit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltrace.diagnosis.findings import ERROR, PROVEN, Finding, dataset_place, in_stack, loader_places
+from dltrace.diagnosis.findings import ERROR, LIKELY, PROVEN, Finding, dataset_place, in_stack, loader_places
 from dltrace.diagnosis.kinds import Blame, Kind
 from dltrace.journal import events
 from dltrace.journal.frames import is_users
@@ -12,6 +12,8 @@ from dltrace.timeline.activity import during
 from dltrace.timeline.process import Process
 
 _LAST_ERRORS = 2  # a worker's death is recorded as it leaves the loader, and again as it ends the trainer
+_GLOO_AT_EXIT = "terminate called without an active exception"
+_AT_EXIT_FIX = "close whatever runs native threads before the end, and check the versions of compiled libraries"
 _MEANINGS: dict[int, str] = {
     Signal.SIGSEGV: "Native code touched memory that is not its own.",
     Signal.SIGBUS: "A page of a mapped file could not be read: the file shrank, or its storage failed.",
@@ -27,6 +29,8 @@ def native_crash(process: Process) -> Finding | None:
     if number not in _MEANINGS:
         return None
     stack, sample = process.fatal.stack if process.fatal else [], process.sample_in_flight
+    if not stack and process.role != "worker" and process.events(events.Ended):
+        return _after_the_end(process, number)
     evidence, blame = [_MEANINGS[number]], Blame.HOST if number == Signal.SIGILL else Blame.CODE
     if stack and not is_users(stack[0].file):
         evidence.append(f"The innermost Python call was {words.library_call(stack[0])}")
@@ -57,6 +61,30 @@ def native_crash(process: Process) -> Finding | None:
         places=places + loader_places(process),
         batch=process.batch_in_flight,
         sample=sample,
+        is_consequence=number == Signal.SIGABRT and _gave_up_on_peer(process),
+    )
+
+
+def _after_the_end(process: Process, number: int) -> Finding:
+    """No line of the program ran any more, so there is none to blame."""
+    backends = [each.backend for each in process.events(events.Distributed)]
+    backends += [each.backend for each in process.events(events.Group)]
+    may_be_gloo = number == Signal.SIGABRT and any("gloo" in each for each in backends)
+    evidence = [_MEANINGS[number], "The program's own code had ended, and Python was shutting down"]
+    fix = f"{_AT_EXIT_FIX.capitalize()}."
+    if may_be_gloo:
+        evidence.append("A thread of gloo aborts if it is still freeing the last collective's tensors by then")
+        fix = f'If it printed "{_GLOO_AT_EXIT}", end the program with time.sleep(0.1). If not, {_AT_EXIT_FIX}.'
+    return Finding(
+        Kind.NATIVE_CRASH,
+        ERROR,
+        LIKELY if may_be_gloo else PROVEN,
+        Blame.HOST if number == Signal.SIGILL else Blame.UNKNOWN,
+        f"{process.name} got {words.signal_name(number)} while exiting",
+        fix,
+        process,
+        process.last_seen,
+        evidence=evidence,
         is_consequence=number == Signal.SIGABRT and _gave_up_on_peer(process),
     )
 
