@@ -26,4 +26,3 @@ for step in range(100_000):
             ctypes.string_at(8)  # crashes
         if sys.argv[1] == "hang":
             time.sleep(600)  # dawdles
-time.sleep(0.1)  # or a thread of gloo may abort the exit

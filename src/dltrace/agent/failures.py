@@ -14,7 +14,7 @@ from dltrace.agent import call_stacks, descriptors
 from dltrace.agent.topics import tell
 from dltrace.agent.tracer import Tracer
 from dltrace.journal import events, privacy
-from dltrace.journal.frames import is_users, users_frame
+from dltrace.journal.frames import Frame, is_users, users_frame
 from dltrace.store import procfs
 
 _MESSAGE_LIMIT = 1500
@@ -35,12 +35,16 @@ def causes(error: BaseException) -> list[BaseException]:
     return chain
 
 
+def _stack_of(error: BaseException) -> list[Frame]:
+    return call_stacks.describe(call_stacks.traceback_frames(error.__traceback__))
+
+
 def _named_causes(error: BaseException) -> list[events.Cause]:
     found: list[events.Cause] = []
     for effect, cause in itertools.pairwise(causes(error)):
         if effect.__cause__ is not cause:
             break
-        stack = call_stacks.describe(call_stacks.traceback_frames(cause.__traceback__))
+        stack = _stack_of(cause)
         stack = [frame for depth, frame in enumerate(stack) if depth < _CAUSE_DEPTH or is_users(frame.file)]
         types = [base.__name__ for base in type(cause).__mro__[:-2]]
         message = message_of(cause)[:_CAUSE_MESSAGE_LIMIT]
@@ -68,7 +72,7 @@ def record(tracer: Tracer, where: str, error: BaseException, **known: Any) -> No
     details = known.pop("details", {})
     if len(chain) > 1:
         details["cause"] = f"{type(chain[-1]).__name__}: {message_of(chain[-1])[:_CAUSE_MESSAGE_LIMIT]}"
-        known["first_raised"] = users_frame(call_stacks.describe(call_stacks.traceback_frames(chain[-1].__traceback__)))
+        known["first_raised"] = users_frame(_stack_of(chain[-1]))
     errno = _errno(chain)
     times, kind = tracer.state(_Detailed).times, (where, type(error).__name__, errno)
     if detailed := where not in _OFTEN_CAUGHT or now >= times.get(kind, 0.0):
