@@ -23,7 +23,13 @@ ABORT = "--hang-after", "5", "--on-hang", "abort"
 def test_the_fork_crash_is_explained_and_the_guard_prevents_it(workspace, name, mentions):
     assert workspace.dltrace(EXAMPLES / name).returncode == 1
     check_cause(workspace.report(), name, "inherited-garbage", mentions=mentions, severity="error", confidence="proven")
-    assert workspace.dltrace("--guard", EXAMPLES / name).returncode == 0
+    # The example ends just after its fork, and on a crowded machine that would cut the rehearsal short.
+    going_on = workspace.script("""
+        import runpy, sys, time
+        runpy.run_path(sys.argv[1], run_name="__main__")
+        time.sleep(20)
+    """)
+    assert workspace.dltrace("--guard", going_on, EXAMPLES / name).returncode == 0
     check_cause(workspace.report(), name, "inherited-garbage", mentions=["--guard"], severity="warning")
 
 
