@@ -230,7 +230,7 @@ class GraphedSlowInput(Graphed):
 class VariedLengths(Loop):
     """Convolutions over sequences of any length, for long enough to show how their lengths vary."""
 
-    multiple, seconds = 1, 7
+    multiple, seconds = 1, 20  # the rule needs eight sizes, and at most one a second is recorded
 
     def __init__(self):
         self.model = nn.Sequential(*(nn.Conv1d(64, 64, 3 + 2 * index, padding="same") for index in range(8))).cuda()
@@ -247,7 +247,7 @@ class VariedLengths(Loop):
 
 
 class PaddedLengths(VariedLengths):
-    multiple, seconds = 64, 3
+    multiple = 64
 
 
 class Captured(ManySmallKernels):
