@@ -47,8 +47,8 @@ def torch_error(name, message):
 
 
 class Journal:
-    def __init__(self, job, role):
-        self.job, self.pid = job, 1000 + len(job.journals)
+    def __init__(self, job, role, pid=None):
+        self.job, self.pid = job, pid or 1000 + len(job.journals)
         self.path = job.folder / Name(role, self.pid, 1).file_name()
         self.writer = Writer(role, str(self.path), LONG_AGO)
         self.writer.close()

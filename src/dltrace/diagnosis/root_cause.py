@@ -173,7 +173,7 @@ def _in_tests(inquiry: Inquiry, run: Run) -> Iterator[Finding]:
     for trainer in run.trainers if run.outcome in ("ok", "running") else []:
         has_chosen = any(suite.is_run_by(trainer) and suite.status == trainer.status for suite in run.suites)
         if found := _outlived(inquiry, run, trainer, None if has_chosen else endings.of_trainer(inquiry, trainer)):
-            statuses = {suite.status for suite in run.suites if suite.covers(found.time)}
+            statuses = {suite.status for suite in run.suites if suite.covers(trainer, found.time)}
             if statuses and (found.kind in _ORDINARY or not any(statuses)):
                 found.severity = INFO
             yield found

@@ -23,8 +23,9 @@ class Suite(NamedTuple):
     def is_run_by(self, process: Process) -> bool:
         return (process.node, process.pid) == (self.node, self.pid)
 
-    def covers(self, time: float) -> bool:
-        return self.began <= time <= self.ended
+    def covers(self, process: Process, time: float) -> bool:
+        """A child goes by its start, since its death may be noticed only after the suite has ended."""
+        return self.began <= (time if self.is_run_by(process) else process.started) <= self.ended
 
 
 def suites_of(node: Node) -> list[Suite]:
