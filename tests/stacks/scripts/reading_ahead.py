@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import torch
 from torch.utils.data import DataLoader
@@ -78,3 +79,4 @@ def lightning_prefetches():
 
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
+    time.sleep(0.1)  # or a thread of gloo may abort the exit
