@@ -132,6 +132,34 @@ def test_the_gain_from_workers_after_loading_has_slowed(job):
     assert "num_workers=3 would make steps about 3.8 times" in found.fix
 
 
+def short_run(job, waits, load, work=0.001):
+    trainer = job.trainer().iterates(1)
+    for batch, wait in enumerate(waits):
+        trainer.workers[0].emit(records.Fetch, batch, load, 4, -1, 0.0)
+        trainer.takes(wait=wait, work=work)
+    return job
+
+
+@pytest.mark.parametrize("wait", [0.012, 0.03, 0.09])
+def test_a_short_run_that_does_little_but_wait_on_any_machine(job, wait):
+    short_run(job, [wait] * 50, wait, wait / 30)
+    check(job, "input-bound", "likely", "Rows", DATASET_LINE, severity="warning")
+
+
+@pytest.mark.parametrize(
+    ("waits", "load", "work"),
+    [
+        ([0.03] * 30, 0.03, 0.001),
+        ([0.025] * 50, 0.05, 0.025),
+        ([0.025] * 50, 0.001, 0.001),
+        ([0.002] * 24 + [0.5, 0.5] + [0.002] * 24, 0.022, 0.001),
+    ],
+    ids=["a smoke test", "half of it is work", "a busy machine", "two hiccups"],
+)
+def test_a_short_run_that_says_too_little(job, waits, load, work):
+    assert short_run(job, waits, load, work).findings() == []
+
+
 def test_a_toy_loop_that_waits_most_of_its_time(job):
     job.trainer().iterates().takes(1000, wait=0.002, work=0)
     assert job.findings() == []

@@ -24,6 +24,7 @@ _WORTH_SAYING = 1.5  # seconds lost in all
 _FEWEST_STEPS, _MUCH_LOST = 20, 10.0  # fewer steps than this say little, unless they lost that many seconds
 _STEP_SHARE, _RUN_SHARE = 0.4, 0.25  # lost of each step, and of the whole loop: less is not worth a change
 _LONG_WAIT = 0.01  # seconds; a toy loop also waits most of its time, but for far less than this
+_MANY_STEPS, _NEARLY_ALL = 40, 0.8  # a short run that loses this share of so many steps will do so when long
 _LONG_RUN, _LONG_WAIT_IN_LONG_RUN = 15.0, 0.0025  # once that many seconds are lost, shorter waits count too
 _UNDENIABLE_WAIT = 0.1  # seconds; a busy machine does not cause that in every step
 _HANDOVER = 2  # a batch's wait may be this many times its loading, since it must also be sent
@@ -40,7 +41,7 @@ _SHORTEST_WORK = 1e-6  # seconds, to divide by
 
 
 def input_bound(run: Run) -> Iterator[Finding]:
-    waiting = [process for process in run.last_attempt if process.state.waited >= _WORTH_SAYING]
+    waiting = [process for process in run.last_attempt if process.state.waited >= _MANY_STEPS * _LONG_WAIT]
     for trainer in sorted(waiting, key=lambda trainer: -trainer.state.waited)[:_MOST_TRAINERS]:
         if not (steps := trainer.steps(recent_window(1))):
             continue
@@ -67,6 +68,7 @@ def _is_starved(profile: Profile, loader: Loader, span: float) -> bool:
     explained = min(wait, _HANDOVER * load)
     is_long = wait >= _UNDENIABLE_WAIT or explained >= (_LONG_WAIT if lost < _LONG_RUN else _LONG_WAIT_IN_LONG_RUN)
     is_enough = lost >= (_WORTH_SAYING if len(profile.waits) >= _FEWEST_STEPS else _MUCH_LOST)
+    is_enough |= len(profile.waits) >= _MANY_STEPS and lost >= span * _NEARLY_ALL
     return is_long and is_enough and _lost_share(profile) >= _STEP_SHARE and lost >= span * _RUN_SHARE
 
 
