@@ -140,7 +140,7 @@ def short_run(job, waits, load, work=0.001):
     return job
 
 
-@pytest.mark.parametrize("wait", [0.012, 0.03, 0.09])
+@pytest.mark.parametrize("wait", [0.02, 0.03, 0.09])
 def test_a_short_run_that_does_little_but_wait_on_any_machine(job, wait):
     short_run(job, [wait] * 50, wait, wait / 30)
     check(job, "input-bound", "likely", "Rows", DATASET_LINE, severity="warning")

@@ -68,7 +68,7 @@ def _is_starved(profile: Profile, loader: Loader, span: float) -> bool:
     explained = min(wait, _HANDOVER * load)
     is_long = wait >= _UNDENIABLE_WAIT or explained >= (_LONG_WAIT if lost < _LONG_RUN else _LONG_WAIT_IN_LONG_RUN)
     is_enough = lost >= (_WORTH_SAYING if len(profile.waits) >= _FEWEST_STEPS else _MUCH_LOST)
-    is_enough |= len(profile.waits) >= _MANY_STEPS and lost >= span * _NEARLY_ALL
+    is_enough |= len(profile.waits) >= _MANY_STEPS and _lost_share(profile) >= _NEARLY_ALL
     return is_long and is_enough and _lost_share(profile) >= _STEP_SHARE and lost >= span * _RUN_SHARE
 
 
