@@ -240,3 +240,30 @@ def test_compare_names_the_epoch_whose_samples_differed(workspace):
     text = workspace.dltrace("compare", "1", "2").stdout
     assert "part at step 160: " in text and "The samples differ, from batch 0 of epoch 2 on." in text
     print(text, workspace.dltrace("report", "1").stdout, workspace.dltrace("runs", "--dir", "1").stdout)
+
+
+@pytest.mark.parametrize(
+    ("updates", "backwards", "has_ended", "expected"),
+    [
+        (100, 0, True, "warning"),
+        (100, 0, False, "info"),
+        (1000, 0, False, "warning"),
+        (10, 0, True, None),
+        (5000, 1, True, None),  # it ran through the batches that a checkpoint had seen
+    ],
+)
+def test_steps_with_no_backward_pass(tmp_path, updates, backwards, has_ended, expected):
+    job = Job(tmp_path)
+    trainer = job.trainer().emit(events.NoBackward, "Adam", SITE, SITE).set(updates=updates, backwards=backwards)
+    if has_ended:
+        trainer.exits(0)
+    assert severity(job, "not-learning") == expected
+
+
+@pytest.mark.parametrize(("lines", "expected"), [([7, 7], "warning"), ([7, 9, 9], "warning"), ([7, 9], None)])
+def test_a_score_in_training_mode_with_no_loader_must_repeat(tmp_path, lines, expected):
+    job = Job(tmp_path)
+    trainer = job.trainer()
+    for line in lines:
+        trainer.emit(events.EvaluatedInTraining, 0, "Net", ["drop (Dropout)"], 1, user(line), 64, 4)
+    assert severity(job, "wrong-mode") == expected

@@ -13,6 +13,8 @@ FAULTS = {
     "never_cleared": fault(STALE, "not cleared", marker="piles-up", confidence="proven"),
     "loss_weights_never_cleared": fault(STALE, "not cleared"),
     "cleared_in_accumulation": fault(STALE, "Of the 4 backward passes"),
+    "step_outside_the_loop": fault(STALE, "Of the 320 backward passes", "into the loop", marker="outside-the-loop"),
+    "backward_forgotten": fault(IDLE, "no backward pass", marker="empty-step"),
     "cleared_before_the_step": fault(IDLE, "cleared before its step"),
     "never_steps": fault(IDLE, "never steps", marker="adam"),
     "one_class": fault(IDLE, "loss is always zero"),
@@ -30,6 +32,10 @@ FAULTS = {
     "evaluated_first_without_a_loader": fault(MODE, "for an evaluation"),
     "pretrained_under_lightning": fault(MODE, "from_pretrained()", marker="pretrained"),
     "validated_in_training_mode": fault(MODE, "evaluated in training mode"),
+    "scored_in_training_mode": fault(MODE, "evaluated in training mode", marker="scores"),
+    "scored_by_batches_in_training_mode": fault(MODE, "evaluated in training mode"),
+    "sigmoid_upsampled": fault(LOSS, "its own sigmoid"),
+    "softmax_averaged": fault(LOSS, "its own softmax"),
     "softmax_twice": fault(LOSS, "its own softmax", confidence="proven"),
     "sigmoid_twice_under_lightning": fault(LOSS, "its own sigmoid", marker="second-loss"),
     "softmax_across_the_batch": fault(LOSS, "dim=1"),
@@ -48,6 +54,7 @@ FAULTS = {
     "scheduler_never_stepped": fault(RATE, "never stepped"),
     "whole_checkpoint_as_state": fault(UNLOADED, "model, optimizer, epoch"),
     "prefix_missing": fault(UNLOADED, "Add the prefix 'backbone.'", marker="unmatched", confidence="proven"),
+    "no_key_passes_the_filter": fault(UNLOADED, "Remove the prefix 'module.'", marker="own-state"),
     "optimizer_made_again": fault(RESUME, "thrown away", marker="loads"),
     "optimizer_forgotten": fault(RESUME, "goes on saving"),
     "optimizer_forgotten_in_a_series": fault(RESUME, "goes on saving"),
@@ -59,6 +66,7 @@ FAULTS = {
     "validated_on_a_copy": fault(LEAK, "evaluation loader"),
     "validated_on_a_copy_and_tested": fault(LEAK, "during the training"),
     "validated_through_new_loaders": fault(LEAK),
+    "samplers_overlap": fault(LEAK),
     "anomalies_left_on": fault(DEBUG, "anomaly detection", "stacks alone", marker="anomalies"),
 }
 HEALTHY = [
@@ -73,7 +81,11 @@ HEALTHY = [
     *("fitted_on_all_in_the_end", "folds_test_their_best", "folds_restore_their_best", "folds_reset_one_model"),
     *("folds_begin_pretrained", "learns_from_its_last_generation", "dropout_off_by_choice_and_evaluated"),
     *("as_many_quantiles_as_samples", "sorted_by_scale", "softmax_both_ways", "stream_is_read_to_its_end"),
-    *("second_stage", "harder_task_in_later_epochs"),
+    *("second_stage", "harder_task_in_later_epochs", "scored_in_eval_mode", "scored_at_every_step"),
+    *("scored_on_the_last_batch", "monte_carlo_mean", "monte_carlo_losses", "monte_carlo_copies", "spike_rates"),
+    *("old_log_probabilities", "samples_and_exports", "accumulates_a_whole_epoch", "clips_each_sample"),
+    *("measures_importance_between_tasks", "estimates_its_gradients", "plots_its_schedule", "renames_the_keys"),
+    *("copies_one_layer_in_place", "edits_the_student_beside_a_teacher", "samplers_split"),
 ]
 REPORTS = {
     "evaluated_during_training": fault(MODE, marker="goes-to-eval"),
@@ -107,6 +119,8 @@ ON_A_GPU = [
 ]
 ON_A_GPU += ["scaler_skips_all_fused", "rounded_away", "large_enough_for_bfloat16", "initialised_after_loading"]
 ON_A_GPU += ["fine_tunes_with_a_new_head", "left_in_eval", "launches_block"]
+ON_A_GPU += ["step_outside_the_loop", "accumulates_a_whole_epoch", "clips_each_sample", "backward_forgotten"]
+ON_A_GPU += ["no_key_passes_the_filter", "copies_one_layer_in_place", "scored_in_training_mode", "monte_carlo_losses"]
 FRAMEWORKS = "lightning transformers.trainer transformers.models.bert.modeling_bert"
 needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.8", reason="older graphs give no shapes")
 

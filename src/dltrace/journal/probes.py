@@ -54,6 +54,7 @@ PROBES = {
     "gradients": Entry("learning.gradients", "Gradients", "the use of gradients"),
     "idle-optimizers": Entry("learning.idle_optimizers", "IdleOptimizers", "steps that never happen"),
     "modes": Entry("learning.modes", "Modes", "training and eval modes"),
+    "scoring": Entry("learning.scoring", "Scoring", "the mode of evaluations with no loader"),
     "objectives": Entry("learning.objectives", "Objectives", "what the loss is made of"),
     "rates": Entry("learning.rates", "Rates", "learning-rate schedules"),
     "loads": Entry("learning.loads", "Loads", "loaded checkpoints"),

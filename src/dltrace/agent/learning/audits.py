@@ -16,6 +16,7 @@ from dltrace.agent.steps.optimizers import Optimizers
 _LEAST_STRIDE, _STRIDE_SHARE, _MOST_STRIDE = 4, 5, 1000
 _AT_ONCE, _INTERVAL = 48, 1.0  # audits, and seconds for each further one
 _MOST_PASSES, _MOST_UPDATES = 130, 24  # of one audit: two rounds of a long accumulation, or of a GAN's critic
+_LONG_ROUND, _LAST_PASSES = 8, 3  # passes between two updates, of which an audit follows only the last few at first
 _MOST_OPTIMIZERS = 8  # a program may have one for each parameter
 _BLIND_PASSES = 4096  # that are counted one by one while no optimizer steps, since no step ends then
 
@@ -23,6 +24,11 @@ _BLIND_PASSES = 4096  # that are counted one by one while no optimizer steps, si
 def next_audit(backwards: int) -> int:
     """A count of backward passes, alike on all ranks: every fourth at first, and every thousandth in the end."""
     return backwards + min(max(_LEAST_STRIDE, backwards // _STRIDE_SHARE), _MOST_STRIDE)
+
+
+def has_long_rounds(loop: Loop) -> bool:
+    """Then an audit begins just before an update, or it might end without having seen one."""
+    return loop.passes_between >= _LONG_ROUND
 
 
 class Number:
@@ -61,6 +67,9 @@ class Audits(LoopProbe):
         """Asks for an audit as soon as may be."""
         self._due = 0
         self._listen()
+
+    def optimizers(self, loop: Loop) -> list[Optimizer]:
+        return loop.optimizers[:_MOST_OPTIMIZERS]
 
     def read(self, tensors: Iterable[object]) -> list[Number]:
         self._readings.collect()
@@ -103,7 +112,11 @@ class Audits(LoopProbe):
         self._collect()
         if self._trial != (id(loop), loop.trials):
             self._trial, self._start, self._due, self._updates = (id(loop), loop.trials), _age(loop), 0, None
-        if self._updates is None and _age(loop) >= self._due:
+        is_due = self._updates is None and _age(loop) >= self._due
+        is_early = has_long_rounds(loop) and loop.passes - loop.updated_at < loop.passes_between - _LAST_PASSES
+        if is_due and is_early:
+            return
+        if is_due:
             lasted = _age(loop) - self._start
             self._due = _age(loop) + min(max(_LEAST_STRIDE, lasted // 2), _MOST_STRIDE * max(self._passes, 1))
             if self._ration.take():
@@ -133,7 +146,7 @@ class Audits(LoopProbe):
         """None for one that steps within a backward pass, and so never has a gradient to leave behind."""
         if loop is not self.loops.lead or loop.is_in_backward:
             return None
-        return next((known for known in loop.optimizers[:_MOST_OPTIMIZERS] if known.get() is optimizer), None)
+        return next((known for known in self.optimizers(loop) if known.get() is optimizer), None)
 
     def _before_update(self, loop: Loop, optimizer: object) -> None:
         if known := self._known(loop, optimizer):
@@ -143,7 +156,7 @@ class Audits(LoopProbe):
         if (updates := self._updates) is not None and (known := self._known(loop, optimizer)):
             self.after_update.tell(loop, known)
             updates[known] = updates.get(known, 0) + 1
-            least = min(updates.get(other, 0) for other in loop.optimizers[:_MOST_OPTIMIZERS])
+            least = min(updates.get(other, 0) for other in self.optimizers(loop))
             if least >= 2 or sum(updates.values()) >= _MOST_UPDATES:
                 self._follow(None)
 

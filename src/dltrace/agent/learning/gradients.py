@@ -7,7 +7,7 @@ import weakref
 from functools import partial
 from time import monotonic
 
-from dltrace.agent.learning.audits import AuditProbe, Number
+from dltrace.agent.learning.audits import AuditProbe, Number, has_long_rounds
 from dltrace.agent.peek import gradients, objects, parameters, stacks
 from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.journal import events
@@ -34,7 +34,8 @@ class _Pass:
 class _Round:
     """From one step of an optimizer to its next."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_whole: bool = True) -> None:
+        self.is_whole = is_whole  # or else only its end was followed
         self.followed: frozenset[int] = frozenset()
         self.passes: list[_Pass] = []
         self.at_step: _Norms = []
@@ -52,8 +53,8 @@ class _Round:
         if not 0 < self.largest.value < math.inf:
             return None
         if adding and all(backward.before[0].value > 0 for backward in self.passes):
-            return KEPT
-        return DROPPED if len(adding) > 1 and self._has_dropped(*adding[-2:]) else USED
+            return KEPT if self.is_whole else None
+        return DROPPED if len(adding) > 1 and self._has_dropped(*adding[-2:]) else USED if self.is_whole else None
 
     def _has_dropped(self, earlier: _Pass, last: _Pass) -> bool:
         """Not if the earlier pass served another optimizer, an input or a trial step, or a copy of it was added."""
@@ -93,7 +94,8 @@ class Gradients(AuditProbe):
         self.subscribe(self.audits.after_update, self._after_update)
 
     def _began(self, loop: Loop, losses: object) -> None:
-        self._rounds, self._judged = {}, set()
+        self._rounds = {known: _Round(False) for known in self.audits.optimizers(loop) if has_long_rounds(loop)}
+        self._judged = set()
 
     def _is_suspect(self, known: Optimizer, fate: str) -> bool:
         history = self._histories.get(known)
@@ -130,16 +132,18 @@ class Gradients(AuditProbe):
         round_.at_step, (round_.largest,) = self._norms(known, round_), self.audits.read([largest])
 
     def _after_update(self, loop: Loop, known: Optimizer) -> None:
-        if (round_ := self._rounds.pop(known, None)) is None:
-            if known not in self._judged:
-                self._rounds[known] = _Round()
+        if (round_ := self._rounds.pop(known, None)) and round_.is_whole:
+            self._judged.add(known)
+        elif known not in self._judged:
+            self._rounds[known] = _Round()
+        if round_ is None:
             return
-        self._judged.add(known)
         moved, dtype = gradients.moved(known.get(), round_.weights)
         (round_.moved,), round_.weights, name = self.audits.read([moved]), None, type(known.get()).__name__
         sites = known.site, round_.passes[-1].site if round_.passes else None, stacks.call_site()
         updates = (self.loops.updates - known.made_at) // len(loop.optimizers)
-        event = events.GradientUse(monotonic(), id(known), name, *sites, updates, len(round_.passes))
+        passes = len(round_.passes) if round_.is_whole else loop.passes_between
+        event = events.GradientUse(monotonic(), id(known), name, *sites, updates, passes)
         is_torchs = objects.module_of(known.get()).startswith("torch.optim")
         self.audits.then(partial(self._judge, known, round_, event._replace(dtype=dtype, is_torchs=is_torchs)))
 

@@ -1,4 +1,4 @@
-"""Steps that never happen: an optimizer is not asked to make them, or a gradient scaler skips them all."""
+"""Steps that never happen: an optimizer is not asked to make them, has no backward pass, or a scaler skips them all."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from dltrace.agent.learning.audits import AuditProbe, Number
 from dltrace.agent.learning.losses import Losses
 from dltrace.agent.learning.modes import Modes
 from dltrace.agent.peek import gradients, objects, parameters, stacks
+from dltrace.agent.peek.objects import torch
 from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.agent.steps.optimizers import Optimizers
 from dltrace.journal import events
+from dltrace.journal.frames import Frame
 
 _LEAST_PASSES = 32  # fewer are an ordinary accumulation
 _MOST_OPTIMIZERS = 8
+_EMPTY_STEPS = 4  # detail steps. A first one may only set up the optimizer's state
 
 
 class IdleOptimizers(AuditProbe):
@@ -26,12 +29,37 @@ class IdleOptimizers(AuditProbe):
         self._first: weakref.WeakKeyDictionary[Optimizer, tuple[int, Number]] = weakref.WeakKeyDictionary()
         self._excused: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._reported: set[Optimizer] = set()
+        self._call_site: Frame | None = None  # of a model, in this step
+        self._empty_steps = 0
 
     def install(self) -> None:
         self.subscribe(self.audits.began, self._audit)
         self.subscribe(self.on.ended, self._take_back_stepped)
+        self._await_backward(True)
+
+    def _await_backward(self, is_wanted: bool) -> None:
+        """Audits follow backward passes, so they never see a loop that has none."""
+        self.subscribe(self.detail.model_called, self._model_called, is_wanted)
+        self.subscribe(self.detail.after_update, self._after_update, is_wanted)
+
+    def _model_called(self, loop: Loop, module: object, arguments: object) -> None:
+        if torch.is_grad_enabled() and self.loops.newest:
+            self._call_site = stacks.call_site()
+
+    def _after_update(self, loop: Loop, optimizer: object) -> None:
+        """A program may set the gradients itself, have an optimizer that needs none, or only replay a schedule."""
+        site, self._call_site = self._call_site, None
+        is_torchs = objects.module_of(optimizer).startswith("torch.optim")
+        if self.loops.backwards or not is_torchs or parameters.with_gradient(parameters.held_by([optimizer])):
+            self._await_backward(False)
+        elif site:
+            self._empty_steps += 1
+            if self._empty_steps >= _EMPTY_STEPS:
+                self._await_backward(False)
+                self.tracer.emit(events.NoBackward(monotonic(), type(optimizer).__name__, site, stacks.call_site()))
 
     def _audit(self, loop: Loop, losses: object) -> None:
+        self._await_backward(False)
         self._take_back_stepped()
         self._read_scale(self.tracer.part(Losses).scaler)
         living = self.tracer.part(Optimizers).living()

@@ -6,10 +6,12 @@ import math
 import os
 import re
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from threading import get_ident
 from time import monotonic
 from types import ModuleType
+from typing import NamedTuple
 
 from dltrace.agent.core.patching import Watch
 from dltrace.agent.core.rations import Ration
@@ -29,6 +31,14 @@ _MOST_IN_MEMORY = 64  # loads with no file between; a target network may be load
 _MOST_STATES, _MOST_NAMED = 6, 3
 _NEW = 3  # changes to a weight, that its initialisation may make
 _WHOLE = 0.8  # of a state's matrices, that an optimizer must train to be compared with it
+_COPIED = 0.99  # the cosine between saved numbers and their copy, which may be rounded or scaled
+_Pairs = list[tuple[list[Number], list[Number]]]  # a saved mark and the present one
+
+
+class _State(NamedTuple):
+    matrices: int
+    marks: dict[Shape, list[Number]]
+    keys: list[str]
 
 
 class _Loaded:
@@ -37,7 +47,7 @@ class _Loaded:
     def __init__(self) -> None:
         self.site = stacks.call_site()
         self.optimizers: list[checkpoints.OptimizerState] = []
-        self.states: list[tuple[int, dict[Shape, list[Number]]]] = []  # how many matrices each has, and its marks
+        self.states: list[_State] = []
         self.receivers: set[int] = set()  # the weights into which a state was loaded
         self.restored: weakref.WeakKeyDictionary[Optimizer, float | None] = weakref.WeakKeyDictionary()  # its rate
         self.restorations = 0
@@ -107,7 +117,10 @@ class Loads(AuditProbe):
         if matrices and len((loaded := self._begin()).states) >= _MOST_STATES:
             loaded.is_partly_unseen = True
         elif matrices:
-            loaded.states.append((matrices, {shape: self.audits.read(few) for shape, few in numbers.items()}))
+            loaded.states.append(_State(matrices, self._read(numbers), checkpoints.names(state)))
+
+    def _read(self, marks: dict[Shape, list[object]]) -> dict[Shape, list[Number]]:
+        return {shape: self.audits.read(few) for shape, few in marks.items()}
 
     def _has_matched(self, kind: type, missing_keys: object = None, unexpected_keys: object = None) -> None:
         """It is also made for each layer's hooks. The last is the result."""
@@ -119,9 +132,24 @@ class Loads(AuditProbe):
         model, state, unexpected = known.get("self"), known.get("state_dict"), checkpoints.keys(unexpected_keys)
         matched = len(checkpoints.values(state)) - len(unexpected)
         self._note_keys(model, matched, checkpoints.keys(missing_keys), unexpected)
+        if (loaded := self._loaded) and loaded.states and not loaded.receivers and checkpoints.is_own(model, state):
+            self._compare_own(model, loaded.states)
         if matched > 0 and (self._loaded or not self.loops.backwards):
             self._begin().receivers.update(id(named.weight) for named in parameters.named(model))
             self._mark(state)
+
+    def _compare_own(self, model: object, states: list[_State]) -> None:
+        """The program took the model's own state, and updated it with the saved keys that fit. None did."""
+        named = parameters.named(model)
+        now = self._read(checkpoints.marks((one.weight for one in named), _shapes(states)).numbers)
+        if alike := [state for state in states if not now.keys().isdisjoint(state.marks)]:
+            event = _keys_matched(model, 0, [one.name for one in named], alike[-1].keys)
+            self.audits.then(partial(self._record_unless_copied, event, _pairs(alike, now)))
+
+    def _record_unless_copied(self, event: events.KeysMatched, pairs: _Pairs) -> None:
+        """Or it copied the saved values into that state, in place."""
+        if max((cosine for _, cosine in _likenesses(pairs)), default=1.0) < _COPIED:
+            self.tracer.emit(event)
 
     def _has_loaded_pretrained(self, model: object = None, loading_info: object = None, **others: object) -> None:
         missing, unexpected = (objects.field(loading_info, f"{side}_keys") for side in ("missing", "unexpected"))
@@ -131,10 +159,7 @@ class Loads(AuditProbe):
             self._begin().is_partly_unseen = True
 
     def _note_keys(self, model: object, matched: int, missing: list[str], unexpected: list[str]) -> None:
-        counts = max(matched, 0), len(missing), len(unexpected), missing[:_MOST_NAMED], unexpected[:_MOST_NAMED]
-        renaming = checkpoints.renaming(missing, unexpected) if len(unexpected) > matched else ("", "", 0)
-        event = events.KeysMatched(monotonic(), type(model).__name__, stacks.call_site(), *counts, *renaming)
-        self.tracer.ensure("trainer").emit(event)
+        self.tracer.ensure("trainer").emit(_keys_matched(model, matched, missing, unexpected))
         self._has_weights = True
 
     def _restores(self, known: Optimizer) -> None:
@@ -178,26 +203,43 @@ class Loads(AuditProbe):
 
     def _compare_weights(self, loaded: _Loaded, known: Optimizer, event: events.Resume) -> None:
         weights = parameters.trained(parameters.held_by([known.get()]))
-        matrices, now = checkpoints.marks(weights, [shape for _, marks in loaded.states for shape in marks])
+        matrices, now = checkpoints.marks(weights, _shapes(loaded.states))
         if matrices and loaded.receivers and loaded.receivers.isdisjoint(map(id, weights)) and not loaded.restorations:
             return  # the checkpoint was for another model, such as a teacher
         if event.is_restored and matrices and not (self._has_weights or loaded.is_partly_unseen):
             changes = max(parameters.versions(known.get()).values(), default=_NEW + 1)
             event = event._replace(lacks_weights=changes <= _NEW)
         is_compared = not loaded.is_partly_unseen and (event.is_restored or loaded.receivers >= set(map(id, weights)))
-        numbers = {shape: self.audits.read(few) for shape, few in now.items()} if is_compared else {}
-        states = [marks for count, marks in loaded.states if matrices >= _WHOLE * count or event.is_restored]
-        pairs = [(marks[shape], numbers[shape]) for marks in states for shape in marks if shape in numbers]
-        self.audits.then(partial(self._record, event, pairs))
+        states = [state for state in loaded.states if matrices >= _WHOLE * state.matrices or event.is_restored]
+        self.audits.then(partial(self._record, event, _pairs(states, self._read(now) if is_compared else {})))
 
-    def _record(self, event: events.Resume, pairs: list[tuple[list[Number], list[Number]]]) -> None:
-        distances, cosines = [], [event.likeness]
-        for numbers in pairs:
-            saved, now = ([number.value for number in side] for side in numbers)
-            if (sizes := math.hypot(*saved) * math.hypot(*now)) > 0:
-                distances.append(math.dist(saved, now) / math.hypot(*saved))
-                cosines.append(sum(one * other for one, other in zip(saved, now, strict=True)) / sizes)
-        self.tracer.emit(event._replace(distance=min(distances, default=None), likeness=max(cosines)))
+    def _record(self, event: events.Resume, pairs: _Pairs) -> None:
+        found = list(_likenesses(pairs))
+        likeness = max([event.likeness, *(cosine for _, cosine in found)])
+        self.tracer.emit(event._replace(distance=min((far for far, _ in found), default=None), likeness=likeness))
+
+
+def _keys_matched(model: object, matched: int, missing: list[str], unexpected: list[str]) -> events.KeysMatched:
+    counts = max(matched, 0), len(missing), len(unexpected), missing[:_MOST_NAMED], unexpected[:_MOST_NAMED]
+    renaming = checkpoints.renaming(missing, unexpected) if len(unexpected) > matched else ("", "", 0)
+    return events.KeysMatched(monotonic(), type(model).__name__, stacks.call_site(), *counts, *renaming)
+
+
+def _shapes(states: list[_State]) -> list[Shape]:
+    return [shape for state in states for shape in state.marks]
+
+
+def _pairs(states: list[_State], now: dict[Shape, list[Number]]) -> _Pairs:
+    return [(state.marks[shape], now[shape]) for state in states for shape in state.marks if shape in now]
+
+
+def _likenesses(pairs: _Pairs) -> Iterator[tuple[float, float]]:
+    """The relative distance and the cosine between each saved mark and the present one."""
+    for numbers in pairs:
+        saved, now = ([number.value for number in side] for side in numbers)
+        if (sizes := math.hypot(*saved) * math.hypot(*now)) > 0:
+            product = sum(one * other for one, other in zip(saved, now, strict=True))
+            yield math.dist(saved, now) / math.hypot(*saved), product / sizes
 
 
 def _series(path: str) -> str:

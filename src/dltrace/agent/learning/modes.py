@@ -9,7 +9,6 @@ from dltrace.agent.core.shield import shielded
 from dltrace.agent.learning.audits import AuditProbe
 from dltrace.agent.peek import batches, modes, modules, objects, parameters, stacks
 from dltrace.agent.peek.objects import torch
-from dltrace.agent.steps.epochs import Epoch
 from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.agent.steps.models import Models
 from dltrace.agent.steps.optimizers import Optimizers
@@ -99,17 +98,19 @@ class Modes(AuditProbe):
             self._note(module)  # `train(False)` is not seen
         elif modes.is_training(module) and epoch.loader_id not in self._evaluated:
             self._evaluated.add(epoch.loader_id)
-            living = (known.get() for known in self.tracer.part(Optimizers).living())
-            trained = set(map(id, parameters.trained(parameters.held_by(living))))
-            if layers := modes.affected(module, trained, is_training=True):
-                self._count_calls(epoch, module, arguments, layers)
+            if evaluation := self.in_training(epoch.loader_id, module, arguments):
+                self._count_calls(module, evaluation)
 
-    def _count_calls(self, epoch: Epoch, module: object, arguments: object, layers: list[str]) -> None:
-        """On one batch. Monte Carlo dropout makes many, or one on many copies."""
+    def in_training(self, loader: int, module: object, arguments: object) -> events.EvaluatedInTraining | None:
+        """None if the mode matters to none of the layers that are trained."""
+        living = (known.get() for known in self.tracer.part(Optimizers).living())
+        layers = modes.affected(module, set(map(id, parameters.trained(parameters.held_by(living)))), is_training=True)
         described = type(module).__name__, layers[:_MOST_NAMED], len(layers), stacks.call_site()
-        rows = next(iter(batches.largest_shape(arguments)), 0)
-        self._evaluation = events.EvaluatedInTraining(monotonic(), epoch.loader_id, *described, rows)
-        self._module = objects.weakly(module)
+        return events.EvaluatedInTraining(monotonic(), loader, *described, batches.rows(arguments)) if layers else None
+
+    def _count_calls(self, module: object, evaluation: events.EvaluatedInTraining) -> None:
+        """On one batch. Monte Carlo dropout makes many, or one on many copies."""
+        self._evaluation, self._module = evaluation, objects.weakly(module)
         self._hook.await_return(module)
         self.subscribe(self.light.step_began, self._stop_counting)
         self.subscribe(self.loops.epoch_ended, self._stop_counting)

@@ -14,7 +14,7 @@ from dltrace.journal.frames import Frame
 
 _EXAMINED_PASSES = 8  # of an audit
 _NODES_A_LOSS = 6  # at most, that one of torch's loss functions makes
-_SEAM = "get_enum"  # all of those call it
+LOSS_SEAM = "get_enum"  # all of those call it
 
 
 class Objectives(AuditProbe):
@@ -45,7 +45,7 @@ class Objectives(AuditProbe):
         if flaw and self._calls is None and not self._is_reported:
             # A graph has no lines. So for the next few passes, note who calls torch's loss functions.
             self._calls, self._passes_left = collections.deque(maxlen=256), _EXAMINED_PASSES
-            self.watch(torch.nn._reduction, _SEAM, self._takes_loss)
+            self.watch(torch.nn._reduction, LOSS_SEAM, self._takes_loss)
             self.subscribe(self.light.after_backward, self._look_again)
 
     def _takes_loss(self, *args: object) -> None:
@@ -63,5 +63,5 @@ class Objectives(AuditProbe):
             self.tracer.emit(events.LossFlaw(monotonic(), flaw.given, flaw.taken, *sites))
         if flaw or not self._passes_left:
             self._calls = None
-            self.unpatch(torch.nn._reduction, _SEAM)
+            self.unpatch(torch.nn._reduction, LOSS_SEAM)
             self.subscribe(self.light.after_backward, self._look_again, False)

@@ -86,7 +86,7 @@ class Overlaps(LoopProbe):
         rows.is_done = True
         self.tracer.emit(events.RowOverlap(monotonic(), epoch.loader_id, rows.count, len(rows.checksums), shared))
 
-    def _infers(self) -> None:
+    def _infers(self, *told: object) -> None:
         if self.loops.backwards:
             self.subscribe(self.tracer.part(Models).infers, self._infers, False)
             self.tracer.emit(events.UnfedCall(monotonic()))

@@ -30,7 +30,7 @@ class _Origin(NamedTuple):
 class _Twin:
     def __init__(self, number: int) -> None:
         self.loader = Loader(number)
-        self.dataset: Callable[[], object] = type(None)
+        self.samples: Callable[[], object] = type(None)
         self.reader: tuple[Loop, int] | None = None  # with its count of trials
         self.lacks_length = False
 
@@ -68,7 +68,7 @@ class Identities(Part):
         self._origins.set(loader, origins.pop() if len(origins) == 1 else made)
 
     def identify(self, loader: object) -> Loader:
-        """A rebuilt loader takes the place of one with the same dataset, or of one that is gone."""
+        """A rebuilt loader takes the place of one with the same samples, or of one that is gone."""
         loop, dataset = self.tracer.part(Loops).local.loop, objects.field(loader, "dataset")
         site, route = self._origins.get(loader) or (None, None)
         is_iterable, settings = loaders.is_iterable(loader), loaders.settings(loader)
@@ -81,8 +81,8 @@ class Identities(Part):
         crowding = min(len(self._by_id) // _MAX_LOADERS, len(keys) - 1)
         twins = self._twins.setdefault(keys[crowding], [])
         free = twins if crowding else [twin for twin in twins if twin.is_free_for(loop)]
-        owner = dataset if type(dataset).__weakrefoffset__ else loader
-        fitting = [twin for wanted in (owner, None) for twin in free if twin.dataset() is wanted]
+        owner = loaders.holder_of_samples(loader)
+        fitting = [twin for wanted in (owner, None) for twin in free if twin.samples() is wanted]
         if not fitting and len(free) < (1 if crowding else _MAX_TWINS):
             twins.append(twin := _Twin(len(self._by_id) + 1))
             self._by_id[twin.loader.id], twin.lacks_length = twin, length is None and not is_iterable
@@ -90,7 +90,7 @@ class Identities(Part):
             self._announce(events.Loader(monotonic(), twin.loader.id, *described, loaders.loading_code(loader)), loader)
         else:
             twin = fitting[0] if fitting else free[-1]
-        twin.dataset, twin.reader = objects.weakly(owner), (loop, loop.trials)
+        twin.samples, twin.reader = objects.weakly(owner), (loop, loop.trials)
         return twin.loader
 
     def _announce(self, event: events.Loader, loader: object) -> None:

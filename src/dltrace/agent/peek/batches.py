@@ -73,6 +73,10 @@ def largest_shape(batch: object) -> list[int]:
     return max((array.shape for array in arrays(batch, 4 * _FEW_PARTS) if array.shape), key=math.prod, default=[])
 
 
+def rows(batch: object) -> int:
+    return next(iter(largest_shape(batch)), 0)
+
+
 def structure(value: object, depth: int = 0) -> str:
     """What a collate function sees of a sample: containers, types and shapes."""
     if array := tensors.describe(value):
@@ -185,6 +189,12 @@ def glimpse(batch: object) -> Glimpse:
         if type(part) is Tensor and not is_overridden(part):
             found.append((weakref.ref(part), None if part.is_inference() else part._version))
     return found
+
+
+def are_same(earlier: Glimpse, now: Glimpse) -> bool:
+    """The very tensors, unchanged."""
+    one, other = ([(id(get()), version) for get, version in seen] for seen in (earlier, now))
+    return bool(one) and one == other
 
 
 def keep(batch: object) -> tuple[Glimpse, list[Sequence[int]]]:

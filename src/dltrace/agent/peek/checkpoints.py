@@ -69,6 +69,18 @@ def marks(weights: Iterable[object], shapes: Iterable[Shape] | None = None) -> M
     return Marks(len(matrices), numbers)
 
 
+@hidden
+def is_own(model: object, state: Any) -> bool:
+    """Whether it holds the very weights of the model, so that to load it changes none."""
+    named = parameters.named(model) if is_a(state, dict) else []
+    sides = ((dict.get(state, one.name), one.weight) for one in named)
+    return bool(named) and all(0 < tensors.memory_of(given) == tensors.memory_of(own) for given, own in sides)
+
+
+def names(state: object) -> list[str]:
+    return keys([key for key, _ in batches.items(state, _MOST_COMPARED)])
+
+
 def holds_model(checkpoint: object) -> bool:
     """One that was pickled whole."""
     return any(is_a(part, torch.nn.Module) for part in (checkpoint, *values(checkpoint)[:_MOST_PARTS]))

@@ -34,6 +34,12 @@ def sampler_of(loader: object) -> object:
     return field(loader, "sampler") if found is None else found
 
 
+def holder_of_samples(loader: object) -> object:
+    """What decides which samples it gives, and can be referred to weakly. Two samplers may split one dataset."""
+    holder = sampler if is_a(sampler := sampler_of(loader), _DATA.SubsetRandomSampler) else field(loader, "dataset")
+    return holder if type(holder).__weakrefoffset__ else loader
+
+
 def batch_size(loader: object) -> int | None:
     return integer(loader, "batch_size") or integer(loader, "batch_sampler", "batch_size")
 

@@ -6,14 +6,18 @@ import itertools
 from typing import Any, NamedTuple
 
 from dltrace.agent.peek import parameters, saved
+from dltrace.agent.peek.objects import is_a, torch
 from dltrace.agent.peek.tensors import hidden
 
 _NEAREST = 48  # nodes, which reach past the sum of several losses
 _LONGEST_CHAIN = 8
 _MEAN = 1  # of torch's reductions
-_RESHAPING = frozenset((
+# These move, choose or average numbers, so probabilities stay probabilities.
+_RANGE_KEEPING = frozenset((
     "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "T", "Slice", "Select",
-    "Index", "Clone", "ToCopy", "Alias", "Cat", "Stack",
+    "Index", "Clone", "ToCopy", "Alias", "Cat", "Stack", "Split", "SplitWithSizes", "Unbind", "Gather", "IndexSelect",
+    "MaskedSelect", "Clamp", "Mean", "Max", "Amax", "AvgPool2D", "AdaptiveAvgPool2D", "MaxPool2DWithIndices",
+    "UpsampleNearest2D", "UpsampleBilinear2D", "UpsampleNearest3D", "UpsampleTrilinear3D",
 ))  # fmt: skip
 _NORMALISING = {"LogSoftmax": "softmax", "Logsumexp": "softmax", "BinaryCrossEntropyWithLogits": "sigmoid"}
 _LIKELIHOODS = ("NllLoss", "NllLoss2D")
@@ -29,7 +33,8 @@ class Flaw(NamedTuple):
 
 
 def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
+    """Empty for a `Function` of the program's, whose name says nothing: a spiking neuron's may be `Sigmoid`."""
+    return "" if is_a(node, torch.autograd.function.BackwardCFunction) else type(node).__name__.partition("Backward")[0]
 
 
 def _shape(node: Any) -> list[int] | None:
@@ -45,7 +50,7 @@ def _inputs(node: Any) -> list[Any]:
 def _source(node: Any) -> Any:
     """What made its input's values."""
     for _ in range(_LONGEST_CHAIN):
-        if (node := next(iter(_inputs(node)), None)) is None or _kind(node) not in _RESHAPING:
+        if (node := next(iter(_inputs(node)), None)) is None or _kind(node) not in _RANGE_KEEPING:
             break
     return node
 

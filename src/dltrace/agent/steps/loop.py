@@ -54,6 +54,7 @@ class Loop:
         self.epoch: Epoch | None = None  # whose batch is in hand
         self.batch = -1
         self.count = self.passes = 0  # this thread's steps and backward passes
+        self.updated_at = self.passes_between = 0  # its passes at the last update, and since the update before
         self.optimizers: list[Optimizer] = []  # that have stepped in this trial
         self.is_in_backward = self._is_updating = self._infers = self._has_returned = False
         self.relay: Relay | None = None  # while a framework reads ahead
@@ -246,6 +247,8 @@ class Loop:
         loops = self._loops
         self._last_update = self.epoch, self.batch, loops.steps, loops.updates
         self._tracer.cells[UPDATES] = loops.updates = loops.updates + 1
+        if self.passes != self.updated_at:
+            self.passes_between, self.updated_at = self.passes - self.updated_at, self.passes
         is_new = known is not self._usual and self._take_up(known)
         if self.timer.is_open:
             self.timer.end_update()

@@ -47,7 +47,7 @@ class Models(LoopProbe):
 
     def __init__(self, tracer: Tracer) -> None:
         self.evaluates: Topic[[object]] = Topic()  # a module, before its `eval()`
-        self.infers: Topic[[]] = Topic()  # a call without gradients, that no evaluation loader feeds
+        self.infers: Topic[[object, object]] = Topic()  # a call without gradients, that no evaluation loader feeds
         super().__init__(tracer)
 
     def renew(self) -> None:
@@ -113,7 +113,7 @@ class Models(LoopProbe):
         if is_plain := torch.is_grad_enabled() or has_loader:
             self._close()
         else:
-            self.infers.tell()
+            self.infers.tell(module, arguments)
             self._called_at = monotonic()
             stretch = self._stretch or self._open(self._called_at)
             stretch.ended, stretch.is_in_eval_mode = None, not modes.is_training(module)

@@ -42,6 +42,16 @@ class IdleOptimizer(NamedTuple):
     passes: int = 0
 
 
+@event(first=True, trainer=1)
+class NoBackward(NamedTuple):
+    """The model was called and the optimizer stepped, several times, before any backward pass or gradient."""
+
+    time: float
+    name: str
+    call_site: Frame | None
+    step_site: Frame | None
+
+
 @event(trainer=2)
 class LossScale(NamedTuple):
     """A GradScaler's, which it halves at each step that it skips."""
@@ -70,16 +80,16 @@ class TrainedInEval(NamedTuple):
 
 @event(first=True, trainer=4)
 class EvaluatedInTraining(NamedTuple):
-    """A model in training mode was called on a batch of a loader that does not train."""
+    """A model in training mode was called on a batch of a loader that does not train, or on no loader's for a loss."""
 
     time: float
-    loader: int
+    loader: int  # or NO_LOADER
     model: str
     layers: list[str]
     layer_count: int
     site: Frame | None
     rows: int  # of its largest argument
-    calls: int = 0  # on that batch
+    calls: int = 0  # on that batch; with no loader, among the first few of this evaluation
 
 
 @event(trainer=8)

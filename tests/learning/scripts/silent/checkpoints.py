@@ -129,3 +129,31 @@ def learns_from_its_last_generation():
     wanted = teacher(inputs := torch.randn(32, 16)).detach()
     _, optimizer = steps(20, loss_of=lambda student: F.mse_loss(student(inputs), wanted))
     torch.save({"optimizer": optimizer.state_dict()}, "last.pt")
+
+
+def _through_its_own_state(merge):
+    torch.save(nn.ModuleDict({"module": steps(60)[0]}).state_dict(), "wrapped.pt")
+    saved, own = torch.load("wrapped.pt"), (model := classifier()).state_dict()
+    merge(own, saved)
+    model.load_state_dict(own)  # own-state
+    steps(20, model)
+
+
+def no_key_passes_the_filter():
+    _through_its_own_state(lambda own, saved: own.update({key: saved[key] for key in saved if key in own}))
+
+
+def renames_the_keys():
+    _through_its_own_state(lambda own, saved: own.update({key[7:]: saved[key] for key in saved}))
+
+
+def copies_one_layer_in_place():
+    _through_its_own_state(lambda own, saved: own["0.weight"].copy_(saved["module.0.weight"]))
+
+
+def edits_the_student_beside_a_teacher():
+    classifier().load_state_dict(_checkpoint()["model"])
+    own = (student := classifier()).state_dict()
+    own["2.bias"].zero_()
+    student.load_state_dict(own)
+    steps(20, student)

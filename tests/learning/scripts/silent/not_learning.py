@@ -114,3 +114,30 @@ def scale_is_held_too_high():
         scaler.scale(100 * cross_entropy(model)).backward()
         scaler.step(optimizer)
         scaler.update(2.0**127)
+
+
+def backward_forgotten():
+    optimizer = adam(model := classifier())
+    for _ in range(100):
+        optimizer.zero_grad()
+        cross_entropy(model)
+        optimizer.step()  # empty-step
+
+
+def estimates_its_gradients():
+    optimizer = adam(model := classifier())
+    for _ in range(100):
+        loss = cross_entropy(model).item()
+        for weight in model.parameters():
+            weight.grad = loss * torch.randn_like(weight)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def plots_its_schedule():
+    optimizer = adam(model := classifier())
+    cross_entropy(model)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
+    for _ in range(200):
+        optimizer.step()
+        scheduler.step()

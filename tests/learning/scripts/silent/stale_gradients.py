@@ -100,3 +100,45 @@ def second_order():
 
 def lightning_accumulates():
     lightning_fit(loader_of(classes(), 8), max_epochs=2, accumulate_grad_batches=4, gradient_clip_val=0.5)
+
+
+def _steps_once_an_epoch(clears_each_batch):
+    optimizer, loader = adam(model := classifier()), loader_of(classes(), 4)
+    for _ in range(5):
+        optimizer.zero_grad()
+        for batch in loader:
+            if clears_each_batch:
+                optimizer.zero_grad()
+            cross_entropy(model, batch).backward()
+        optimizer.step()  # outside-the-loop
+
+
+def step_outside_the_loop():
+    _steps_once_an_epoch(clears_each_batch=True)
+
+
+def accumulates_a_whole_epoch():
+    _steps_once_an_epoch(clears_each_batch=False)
+
+
+def measures_importance_between_tasks():
+    optimizer = adam(model := classifier())
+    for step in range(420):
+        optimizer.zero_grad()
+        cross_entropy(model).backward()
+        if step % 70 < 30:
+            optimizer.step()
+
+
+def clips_each_sample():
+    optimizer = adam(model := classifier())
+    for _ in range(30):
+        totals = [torch.zeros_like(weight) for weight in model.parameters()]
+        for _ in range(16):
+            optimizer.zero_grad()
+            cross_entropy(model, classes(1).tensors).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            totals = [total + weight.grad for total, weight in zip(totals, model.parameters(), strict=True)]
+        for total, weight in zip(totals, model.parameters(), strict=True):
+            weight.grad = total
+        optimizer.step()

@@ -1,8 +1,8 @@
 """Validation on the training samples, and the healthy loops that look most like that."""
 
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
-from training import classes, classifier, cross_entropy, epochs, evaluate, lightning_fit
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from training import adam, classes, classifier, cross_entropy, descend, epochs, evaluate, lightning_fit
 
 
 def _validated(*held_out, data):
@@ -73,3 +73,21 @@ def validated_through_new_loaders():
         evaluate(model, kept[-1])
 
     epochs(2, model, after_epoch=validate, data=data)
+
+
+def _split_by_samplers(*parts):
+    data, model = classes(), classifier()
+    training, held_out = (DataLoader(data, 32, sampler=SubsetRandomSampler(part)) for part in parts)
+    optimizer = adam(model)
+    for _ in range(3):
+        for batch in training:
+            descend(optimizer, cross_entropy(model, batch))
+        evaluate(model, held_out)
+
+
+def samplers_overlap():
+    _split_by_samplers(range(1000), range(280))
+
+
+def samplers_split():
+    _split_by_samplers(range(1000), range(1000, 1280))

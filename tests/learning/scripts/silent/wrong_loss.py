@@ -70,3 +70,30 @@ def softmax_both_ways():
         return sum(F.nll_loss(scores.log_softmax(dimension), torch.arange(8)) for dimension in (0, 1))
 
     steps(20, loss_of=contrast)
+
+
+def sigmoid_upsampled():
+    def loss_of(model):
+        masks = F.interpolate(model(torch.randn(8, 16)).sigmoid().view(8, 1, 2, 2), scale_factor=2, mode="bilinear")
+        return F.binary_cross_entropy_with_logits(masks.clamp(0.01, 0.99), torch.ones_like(masks))
+
+    steps(20, loss_of=loss_of)
+
+
+def _mean_of_three(activation):
+    def loss_of(model):
+        return F.cross_entropy(activation(model(torch.randn(8, 16)).view(8, 3, 4)).mean(1), torch.randint(4, (8,)))
+
+    steps(20, classifier(16, 12), loss_of=loss_of)
+
+
+def softmax_averaged():
+    _mean_of_three(nn.Softmax(2))
+
+
+def spike_rates():
+    class Sigmoid(torch.autograd.Function):
+        forward = staticmethod(lambda context, potential: (potential > 0).float())
+        backward = staticmethod(lambda context, gradient: gradient / 4)
+
+    _mean_of_three(Sigmoid.apply)

@@ -85,3 +85,53 @@ def evaluated_first_without_a_loader():
 
 def dropout_off_by_choice_and_evaluated():
     _with_scores(_dropping().eval())
+
+
+def _pauses(score, every=40):
+    """With no loader, `score` gets the model and some held-out rows."""
+    model, held_out = _dropping(), [tensor.to(DEVICE) for tensor in classes(128).tensors]
+    steps(160, model, after=lambda step: step % every == every - 1 and torch.no_grad()(score)(model, *held_out))
+
+
+def scored_in_training_mode():
+    _pauses(lambda model, inputs, labels: F.cross_entropy(model(inputs), labels))  # scores
+
+
+def scored_by_batches_in_training_mode():
+    _pauses(lambda model, *held_out: [cross_entropy(model) for _ in range(10)])
+
+
+def scored_in_eval_mode():
+    _pauses(lambda model, *held_out: (cross_entropy(model.eval(), held_out), model.train()))
+
+
+def scored_at_every_step():
+    _pauses(lambda model, *held_out: cross_entropy(model, held_out), every=1)
+
+
+def scored_on_the_last_batch():
+    _pauses(lambda model, *held_out: cross_entropy(model))
+
+
+def monte_carlo_mean():
+    _pauses(lambda model, inputs, labels: F.cross_entropy(sum(model(inputs + 0) for _ in range(3)) / 3, labels))
+
+
+def monte_carlo_losses():
+    _pauses(lambda model, inputs, labels: [F.cross_entropy(model(inputs), labels) for _ in range(5)])
+
+
+def monte_carlo_copies():
+    _pauses(lambda model, inputs, labels: F.cross_entropy(model(inputs.repeat(8, 1)).view(8, -1, 4).mean(0), labels))
+
+
+def old_log_probabilities():
+    _pauses(lambda model, inputs, actions: F.cross_entropy(model(inputs), actions, reduction="none"))
+
+
+def _loss(scores, labels):
+    return F.cross_entropy(scores, labels)
+
+
+def samples_and_exports():
+    _pauses(lambda model, inputs, labels: (model(inputs), torch.jit.script(_loss), torch.jit.script(model)))

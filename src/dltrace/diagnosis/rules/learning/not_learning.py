@@ -49,6 +49,22 @@ def skipped_steps(run: Run) -> Iterator[Finding]:
             )
 
 
+def no_backward(run: Run) -> Iterator[Finding]:
+    for trainer in run.last_attempt:
+        event, updates = trainer.last(events.NoBackward), trainer.state.updates
+        if event and not trainer.state.backwards and updates >= _LEAST_UPDATES:
+            yield silent_fault(
+                Kind.NOT_LEARNING,
+                LIKELY if trainer.has_finished or updates >= _PATIENCE else POSSIBLE,
+                f"the {event.name} optimizer steps, but no backward pass ever gives its weights a gradient",
+                "Call loss.backward() before optimizer.step().",
+                trainer,
+                event.time,
+                evidence=[f"It has made {words.count(updates, 'step')}, and a step without gradients changes nothing"],
+                places=at("optimizer step", event.step_site) + at("model called here", event.call_site),
+            )
+
+
 def empty_epochs(run: Run) -> Iterator[Finding]:
     """Until the run has finished, a stream may only be waiting for more."""
     has_stepped = any(trainer.state.steps or trainer.state.backwards for trainer in run.last_attempt)
@@ -138,7 +154,8 @@ def _without_gradients(trainer: Process, use: events.GradientUse) -> Finding:
     losses = trainer.recent(events.Loss, _RECENT_LOSSES)
     if use.fate == events.ERASED:
         is_sure, summary = True, f"the gradients of the {use.name} optimizer are cleared before its step can use them"
-        fix = "Call zero_grad() before backward() or after step(), and never between the two."
+        fix = "Call zero_grad() before backward() or after step(), and never between the two. "
+        fix += "Clipping to a limit of 0 clears them too."
     elif not use.reached:
         summary = f"the weights of the {use.name} optimizer get no gradients, so its steps change nothing"
         fix = FIND_THE_CUT

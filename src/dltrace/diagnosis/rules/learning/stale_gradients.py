@@ -21,8 +21,9 @@ def stale_gradients(run: Run) -> Iterator[Finding]:
                 fix = "Call zero_grad() on this optimizer once for each of its steps, on every path through the loop."
             elif use.fate == events.DROPPED:
                 summary = f"the gradients of the {use.name} optimizer are cleared while they are being accumulated"
-                evidence = f"Of the {use.passes} backward passes before a step, only the last reached the weights"
-                fix = "Call zero_grad() only right after optimizer.step(), and not before each backward pass."
+                evidence = f"Of the {use.passes:,} backward passes before a step, only the last reached the weights"
+                fix = "To accumulate, call zero_grad() only right after optimizer.step(), and not before each backward "
+                fix += "pass. Otherwise move optimizer.step() into the loop, after each pass."
             else:
                 continue
             confidence = PROVEN if use.fate == events.KEPT else LIKELY

@@ -8,9 +8,10 @@ from dltrace.diagnosis.findings import LIKELY, POSSIBLE, Finding, at
 from dltrace.diagnosis.kinds import Kind
 from dltrace.diagnosis.silent_faults import silent_fault
 from dltrace.journal import events
+from dltrace.journal.records import NO_LOADER
 from dltrace.timeline import words
 from dltrace.timeline.learning.evaluations import validations
-from dltrace.timeline.process import Process
+from dltrace.timeline.process import Loader, Process
 from dltrace.timeline.run import Run
 from dltrace.timeline.steps import EVALUATION
 
@@ -59,17 +60,30 @@ def evaluated_in_training(run: Run) -> Iterator[Finding]:
                 continue
             if event.calls != 1 or event.rows > (loader.batch_size or event.rows):
                 continue  # Monte Carlo dropout calls the model several times on a batch, or once on copies of it
-            is_regular = bool(validations(loader))
-            yield silent_fault(
-                Kind.WRONG_MODE,
-                LIKELY if is_regular else POSSIBLE,
-                f"the {event.model} model is evaluated in training mode, on {words.loader(loader)}",
-                "Call model.eval() before the evaluation, and model.train() after it.",
-                trainer,
-                event.time,
-                evidence=[
-                    f"So dropout is on, and BatchNorm learns from these batches. That affects {_layers(event)}",
-                    "" if is_regular else "It is no regular validation, so this may be meant",
-                ],
-                places=at("model called here", event.site) + at("loader made here", loader.site),
-            )
+            yield _evaluated(trainer, event, loader, is_regular=bool(validations(loader)))
+
+
+def scored_in_training(run: Run) -> Iterator[Finding]:
+    """With no loader, only a repeat from the same line shows an evaluation."""
+    for trainer in run.last_attempt:
+        unfed = [event for event in trainer.events(events.EvaluatedInTraining) if event.loader == NO_LOADER]
+        sites = [event.site for event in unfed]
+        if event := next((event for event in unfed if sites.count(event.site) > 1), None):
+            yield _evaluated(trainer, event, None, is_regular=True)
+
+
+def _evaluated(trainer: Process, event: events.EvaluatedInTraining, loader: Loader | None, is_regular: bool) -> Finding:
+    return silent_fault(
+        Kind.WRONG_MODE,
+        LIKELY if is_regular else POSSIBLE,
+        f"the {event.model} model is evaluated in training mode" + (f", on {words.loader(loader)}" if loader else ""),
+        "Call model.eval() before the evaluation, and model.train() after it.",
+        trainer,
+        event.time,
+        evidence=[
+            "" if loader else "The training pauses now and then, and a loss is computed without gradients",
+            f"So dropout is on, and BatchNorm learns from these batches. That affects {_layers(event)}",
+            "" if is_regular else "It is no regular validation, so this may be meant",
+        ],
+        places=at("model called here", event.site) + at("loader made here", loader.site if loader else None),
+    )
