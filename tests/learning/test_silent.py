@@ -52,6 +52,10 @@ FAULTS = {
     "warm_up_by_epoch": fault(RATE, "once an epoch"),
     "schedule_ends_early": fault(RATE, "PolynomialLR"),
     "scheduler_never_stepped": fault(RATE, "never stepped"),
+    "trainer_steps_a_schedule_of_epochs": fault(RATE, "swings"),
+    "warm_up_never_ends": fault(RATE, "still warming up", severity="warning"),
+    "trial_run_within_its_warm_up": fault(RATE, "still warming up", severity="info"),
+    "trainer_saves_only_the_model": fault(RESUME, "from step 60", "save_only_model"),
     "whole_checkpoint_as_state": fault(UNLOADED, "model, optimizer, epoch"),
     "prefix_missing": fault(UNLOADED, "Add the prefix 'backbone.'", marker="unmatched", confidence="proven"),
     "no_key_passes_the_filter": fault(UNLOADED, "Remove the prefix 'module.'", marker="own-state"),
@@ -86,6 +90,8 @@ HEALTHY = [
     *("old_log_probabilities", "samples_and_exports", "accumulates_a_whole_epoch", "clips_each_sample"),
     *("measures_importance_between_tasks", "estimates_its_gradients", "plots_its_schedule", "renames_the_keys"),
     *("copies_one_layer_in_place", "edits_the_student_beside_a_teacher", "samplers_split"),
+    *("averages_checkpoints_in_place", "lightning_finds_a_rate", "trainer_resumes_whole", "gate_beside_the_scores"),
+    *("trainer_fine_tunes_with_plain_sgd", "small_rate_after_a_search"),
 ]
 REPORTS = {
     "evaluated_during_training": fault(MODE, marker="goes-to-eval"),

@@ -132,3 +132,23 @@ def lightning_fit(*loaders, model=None, configure=None, loss_of=cross_entropy, r
     trainer = lightning.Trainer(accelerator=DEVICE, devices=1, **quiet, **options)
     trainer.fit(Task(), *loaders, ckpt_path=resume)  # fits
     return trainer
+
+
+def small_bert():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    return BertForSequenceClassification(BertConfig(vocab_size=9, **sizes))
+
+
+def trainer_fit(model=None, resume=None, schedule=None, **options):
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            self.lr_scheduler = schedule and schedule(optimizer or self.optimizer)
+            return super().create_scheduler(num_training_steps, optimizer)
+
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "learning_rate": 1e-3, "num_train_epochs": 2}
+    data = [{"input_ids": row, "labels": row[0] % 2} for row in torch.randint(9, (640, 6))]
+    Trainer(model or small_bert(), transformers.TrainingArguments(".", **quiet | options), None, data).train(resume)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import weakref
 from collections.abc import Iterator
 from functools import partial
 from threading import get_ident
@@ -17,7 +16,7 @@ from dltrace.agent.core.patching import Watch
 from dltrace.agent.core.rations import Ration
 from dltrace.agent.learning.audits import AuditProbe, Number
 from dltrace.agent.learning.rates import Rates
-from dltrace.agent.peek import checkpoints, errors, objects, parameters, schedules, stacks
+from dltrace.agent.peek import checkpoints, errors, objects, parameters, stacks
 from dltrace.agent.peek.checkpoints import Shape
 from dltrace.agent.peek.objects import torch
 from dltrace.agent.speed.saves import Saves
@@ -47,10 +46,10 @@ class _Loaded:
     def __init__(self) -> None:
         self.site = stacks.call_site()
         self.optimizers: list[checkpoints.OptimizerState] = []
+        self.stateless: list[checkpoints.OptimizerState] = []  # such as plain SGD's
         self.states: list[_State] = []
         self.receivers: set[int] = set()  # the weights into which a state was loaded
-        self.restored: weakref.WeakKeyDictionary[Optimizer, float | None] = weakref.WeakKeyDictionary()  # its rate
-        self.restorations = 0
+        self.restored: dict[Optimizer, float | None] = {}  # with its rate
         self.is_partly_unseen = self.was_evaluated = False
 
 
@@ -108,6 +107,8 @@ class Loads(AuditProbe):
                 self._begin().optimizers.append(saved)
                 path = errors.path_of(stacks.variables(next(stacks.outside_frames())).get("f")) or ""
                 self._files[_series(path)] = [path]
+            elif saved:
+                self._begin().stateless.append(saved)
             else:
                 self._mark(part)
 
@@ -139,12 +140,14 @@ class Loads(AuditProbe):
             self._mark(state)
 
     def _compare_own(self, model: object, states: list[_State]) -> None:
-        """The program took the model's own state, and updated it with the saved keys that fit. None did."""
-        named = parameters.named(model)
-        now = self._read(checkpoints.marks((one.weight for one in named), _shapes(states)).numbers)
-        if alike := [state for state in states if not now.keys().isdisjoint(state.marks)]:
-            event = _keys_matched(model, 0, [one.name for one in named], alike[-1].keys)
-            self.audits.then(partial(self._record_unless_copied, event, _pairs(alike, now)))
+        """The program updated the model's own state with the saved keys that fit, and a prefix let none fit."""
+        own = {named.name: named.weight for named in parameters.named(model)}
+        if any(key in own for state in states for key in state.keys):
+            return
+        event = max((_keys_matched(model, 0, list(own), state.keys) for state in states), key=lambda one: one.renamed)
+        if event.renamed > len(own) / 2:
+            now = self._read(checkpoints.marks(own.values(), _shapes(states)).numbers)
+            self.audits.then(partial(self._record_unless_copied, event, _pairs(states, now)))
 
     def _record_unless_copied(self, event: events.KeysMatched, pairs: _Pairs) -> None:
         """Or it copied the saved values into that state, in place."""
@@ -163,9 +166,11 @@ class Loads(AuditProbe):
         self._has_weights = True
 
     def _restores(self, known: Optimizer) -> None:
+        """Not with its own empty state, which accelerate loads into each new optimizer to move it to its device."""
         if self._loaded and self._is_trainers():
-            self._loaded.restored[known] = schedules.rate(known.get())
-            self._loaded.restorations += 1
+            own = checkpoints.optimizer_state(known.get())
+            if own.has_state or (not own.keeps_state and own in self._loaded.stateless):
+                self._loaded.restored[known] = own.present_rate
 
     def _wrote(self, target: object) -> None:
         """One new name of the series may be a second stage. Two of them are a run that counts on."""
@@ -188,7 +193,8 @@ class Loads(AuditProbe):
     def _describe(self, loaded: _Loaded, known: Optimizer) -> events.Resume:
         own = checkpoints.optimizer_state(known.get())
         saved = [state for state in loaded.optimizers if state.weights == own.weights]
-        still_there = sum(other in loaded.restored for other in self.tracer.part(Optimizers).living())
+        # One that has stepped was put back at the end of its stage, as after a search for the rate.
+        unused = (other for other in loaded.restored if other.loop is None)
         return events.Resume(
             monotonic(), id(known), type(known.get()).__name__, known.site, loaded.site,
             is_restored=known in loaded.restored,
@@ -196,7 +202,7 @@ class Loads(AuditProbe):
             lacks_state=(own.keeps_state or bool(saved)) and not own.has_state,
             was_saved=bool(saved),
             has_saved_rate=any(state.rate == own.rate for state in saved),
-            was_replaced=loaded.restorations > still_there,
+            was_replaced=any(other.get() is None for other in unused),
             schedules=self.tracer.part(Rates).schedules(known.get()),
             was_evaluated=loaded.was_evaluated,
         )  # fmt: skip
@@ -204,7 +210,7 @@ class Loads(AuditProbe):
     def _compare_weights(self, loaded: _Loaded, known: Optimizer, event: events.Resume) -> None:
         weights = parameters.trained(parameters.held_by([known.get()]))
         matrices, now = checkpoints.marks(weights, _shapes(loaded.states))
-        if matrices and loaded.receivers and loaded.receivers.isdisjoint(map(id, weights)) and not loaded.restorations:
+        if matrices and loaded.receivers and loaded.receivers.isdisjoint(map(id, weights)) and not loaded.restored:
             return  # the checkpoint was for another model, such as a teacher
         if event.is_restored and matrices and not (self._has_weights or loaded.is_partly_unseen):
             changes = max(parameters.versions(known.get()).values(), default=_NEW + 1)

@@ -43,7 +43,7 @@ class Rates(AuditProbe):
         """The newest last."""
         found = []
         for scheduler, site in self._schedulers.items():
-            if objects.field(scheduler, "optimizer") is optimizer:
+            if schedules.drives(scheduler, optimizer):
                 numbers = schedules.position(scheduler), schedules.length(scheduler), schedules.last_rate(scheduler)
                 found.append(events.Schedule(type(scheduler).__name__, site, *numbers))
         return found[-_MOST_SCHEDULERS:]
@@ -64,6 +64,8 @@ class Rates(AuditProbe):
         now = monotonic()
         first = events.RateCourse(now, id(known), type(optimizer).__name__, known.site, updates=1)
         last, updates_then = self._last.get(known, (first, self.loops.updates))
+        if (base := schedules.rate(optimizer, "initial_lr")) != last.base:  # as after a search that went far higher
+            last = last._replace(peak=0.0, low_since=None)
         updates, peak = last.updates + (self.loops.updates - updates_then) / len(loop.optimizers), max(last.peak, rate)
         course = last._replace(
             time=now,
@@ -71,7 +73,7 @@ class Rates(AuditProbe):
             updates=updates,
             rate=rate,
             peak=peak,
-            base=schedules.rate(optimizer, "initial_lr"),
+            base=base,
             low_since=None if rate > peak * _NEAR_ZERO else last.low_since or updates,
             schedules=self.schedules(optimizer),
         )

@@ -29,16 +29,18 @@ def parts(checkpoint: object, depth: int = 0) -> Iterator[object]:
 class OptimizerState(NamedTuple):
     weights: int
     rate: float | None  # as it was set up
+    present_rate: float | None
     has_state: bool
     keeps_state: bool
 
 
 def optimizer_state(optimizer: object) -> OptimizerState:
-    rate = schedules.rate(optimizer, "initial_lr") or schedules.rate(optimizer)
+    present_rate = schedules.rate(optimizer)
+    rate = schedules.rate(optimizer, "initial_lr") or present_rate
     has_state = bool(batches.items(field(optimizer, "state"), 1))
     has_moments = any("betas" in group for group in parameters.groups(optimizer))
     keeps_state = has_moments or bool(schedules.rate(optimizer, "momentum"))
-    return OptimizerState(len(parameters.held_by([optimizer])), rate, has_state, keeps_state)
+    return OptimizerState(len(parameters.held_by([optimizer])), rate, present_rate, has_state, keeps_state)
 
 
 def saved_optimizer(value: Any) -> OptimizerState | None:

@@ -19,6 +19,7 @@ _RANGE_KEEPING = frozenset((
     "MaskedSelect", "Clamp", "Mean", "Max", "Amax", "AvgPool2D", "AdaptiveAvgPool2D", "MaxPool2DWithIndices",
     "UpsampleNearest2D", "UpsampleBilinear2D", "UpsampleNearest3D", "UpsampleTrilinear3D",
 ))  # fmt: skip
+_JOINING = ("Cat", "Stack")
 _NORMALISING = {"LogSoftmax": "softmax", "Logsumexp": "softmax", "BinaryCrossEntropyWithLogits": "sigmoid"}
 _LIKELIHOODS = ("NllLoss", "NllLoss2D")
 _SCORING = ("Addmm", "Mm", "Convolution", "Relu")
@@ -47,16 +48,20 @@ def _inputs(node: Any) -> list[Any]:
     return [earlier for earlier, _ in node.next_functions if earlier is not None]
 
 
-def _source(node: Any) -> Any:
-    """What made its input's values."""
-    for _ in range(_LONGEST_CHAIN):
-        if (node := next(iter(_inputs(node)), None)) is None or _kind(node) not in _RANGE_KEEPING:
-            break
-    return node
+def _source(node: Any) -> str:
+    """The kind that made its input's values. Empty if they were joined from parts of several kinds."""
+    kinds = set()
+    for end in (0, -1):
+        source = next(iter(_inputs(node)), None)
+        for _ in range(_LONGEST_CHAIN):
+            if _kind(source) in _RANGE_KEEPING and (inputs := _inputs(source)):
+                source = inputs[end if _kind(source) in _JOINING else 0]
+        kinds.add(_kind(source))
+    return kinds.pop() if len(kinds) == 1 else ""
 
 
 def _wrong_input(node: Any) -> tuple[str, str] | None:
-    kind, given = _kind(node), _kind(_source(node))
+    kind, given = _kind(node), _source(node)
     if kind in _NORMALISING and given in ("Softmax", "Sigmoid"):
         return given.lower(), _NORMALISING[kind]
     if kind == given == "Sigmoid":  # a router may take a softmax twice

@@ -28,6 +28,12 @@ def rate(optimizer: object, key: str = "lr") -> float | None:
     return _largest([group.get(key) for group in parameters.groups(optimizer)])
 
 
+def drives(scheduler: object, optimizer: object) -> bool:
+    """Directly, or through a framework's wrapper round the optimizer."""
+    given = field(scheduler, "optimizer")
+    return optimizer is not None and any(held is optimizer for held in (given, *objects.attributes(given).values()))
+
+
 def last_rate(scheduler: object) -> float | None:
     """As the scheduler last worked it out."""
     return _largest([value for _, value in _items(field(scheduler, "_last_lr"))])

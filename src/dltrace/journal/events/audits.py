@@ -133,7 +133,7 @@ class RateCourse(NamedTuple):
     seconds: float = 0.0  # since its first audit
     updates: float = 0  # about how many it has made since
     rate: float = 0.0
-    peak: float = 0.0
+    peak: float = 0.0  # since `base` last changed
     base: float | None = None  # that a scheduler began with
     low_since: float | None = None  # its updates when the rate fell to a thousandth of the peak
     schedules: list[Schedule] = []
@@ -170,7 +170,7 @@ class Resume(NamedTuple):
     lacks_state: bool = False  # it is of a kind that has some, such as moments
     was_saved: bool = False  # the checkpoint holds the state of an optimizer with as many weights
     has_saved_rate: bool = False  # and that one was set up with the same rate
-    was_replaced: bool = False  # an optimizer was restored, and is gone
+    was_replaced: bool = False  # an optimizer was restored, and is gone before its first step
     schedules: list[Schedule] = []
     lacks_weights: bool = False  # its weights are new, and no others were loaded
     was_evaluated: bool = False  # the load came after some training, and an evaluation followed it

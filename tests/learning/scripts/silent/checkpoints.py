@@ -1,9 +1,12 @@
 """Checkpoints that are not loaded whole, and the healthy loops that look most like that."""
 
+import multiprocessing
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training import adam, classes, classifier, evaluate, loader_of, steps
+from training import adam, classes, classifier, cross_entropy, evaluate, loader_of, small_bert, steps, trainer_fit
 
 
 def _checkpoint():
@@ -157,3 +160,55 @@ def edits_the_student_beside_a_teacher():
     own["2.bias"].zero_()
     student.load_state_dict(own)
     steps(20, student)
+
+
+def averages_checkpoints_in_place():
+    for name in "ab":
+        torch.save(steps(20)[0].state_dict(), name)
+    one, other, own = torch.load("a"), torch.load("b"), (model := classifier()).state_dict()
+    for key, value in own.items():
+        value.copy_((one[key] + other[key]) / 2)
+    model.load_state_dict(own)
+    steps(20, model)
+
+
+def lightning_finds_a_rate():
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.rate = classifier(), 0.01
+
+        def training_step(self, batch):
+            return cross_entropy(self.model, batch)
+
+        def configure_optimizers(self):
+            return adam(self, self.rate)
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer, task = lightning.Trainer(accelerator="cpu", max_epochs=4, **quiet), Task()
+    lightning.pytorch.tuner.Tuner(trainer).lr_find(task, loader_of(classes()), update_attr=False)
+    trainer.fit(task, loader_of(classes()))
+
+
+def _trainer_resumes(**options):
+    first = multiprocessing.get_context("fork").Process(target=partial(trainer_fit, save_steps=60, **options))
+    first.start()
+    first.join()
+    trainer_fit(resume="checkpoint-60")
+
+
+def trainer_saves_only_the_model():
+    _trainer_resumes(save_only_model=True)
+
+
+def trainer_resumes_whole():
+    _trainer_resumes()
+
+
+def trainer_fine_tunes_with_plain_sgd():
+    from transformers import BertForSequenceClassification
+
+    small_bert().save_pretrained("bert")
+    trainer_fit(BertForSequenceClassification.from_pretrained("bert"), optim="sgd", warmup_steps=20)

@@ -4,7 +4,7 @@ import copy
 
 import torch
 from torch.optim import lr_scheduler
-from training import adam, classifier, epochs, steps
+from training import adam, classifier, epochs, steps, trainer_fit
 
 
 def _scheduled(make, by_epoch=False, count=5):
@@ -86,3 +86,24 @@ def rate_mistyped():
 
 def rate_is_zero():
     epochs(4, model := classifier(), optimizer=adam(model, 1 // 1000))
+
+
+def trainer_steps_a_schedule_of_epochs():
+    trainer_fit(schedule=lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2))
+
+
+def warm_up_never_ends():
+    trainer_fit(warmup_steps=1_000_000, learning_rate=2e-5)
+
+
+def trial_run_within_its_warm_up():
+    trainer_fit(warmup_steps=10_000, learning_rate=2e-5)
+
+
+def small_rate_after_a_search():
+    optimizer = adam(model := classifier(), 1e-6)
+    search = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.15)
+    epochs(2, model, search.step, optimizer=optimizer)
+    optimizer.param_groups[0].update(lr=5e-5, initial_lr=5e-5)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    epochs(5, model, after_epoch=cosine.step, optimizer=optimizer)

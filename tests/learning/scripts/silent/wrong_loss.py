@@ -97,3 +97,11 @@ def spike_rates():
         backward = staticmethod(lambda context, gradient: gradient / 4)
 
     _mean_of_three(Sigmoid.apply)
+
+
+def gate_beside_the_scores():
+    def loss_of(model):
+        scores = model(torch.randn(8, 16))
+        return F.cross_entropy(torch.cat([scores[:, :1].sigmoid(), scores[:, 1:]], 1), torch.randint(4, (8,)))
+
+    steps(20, loss_of=loss_of)

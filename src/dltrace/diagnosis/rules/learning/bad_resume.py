@@ -70,11 +70,14 @@ def _state(run: Run, trainer: Process, resume: Resume) -> _Fault | None:
     reason = _sign_of_resuming(run, trainer, resume)
     if not resume.lacks_state or not (resume.was_saved or reason):
         return None
+    fix = "Save optimizer.state_dict() with the checkpoint, and load it into the optimizer that will make the steps."
+    if any(count.framework == "Trainer" for count in trainer.events(events.FrameworkCount)):
+        fix += " The Trainer does that with resume_from_checkpoint, unless save_only_model was set."
     return _Fault(
         f"the {resume.name} optimizer starts afresh after a checkpoint was loaded"
         + ", although that holds its state" * resume.was_saved,
         reason or "That is right for fine-tuning, and a fault if the run was meant to go on where it stopped",
-        "Save optimizer.state_dict() with the checkpoint, and load it into the optimizer that will make the steps.",
+        fix,
         bool(reason),
     )
 
@@ -84,6 +87,9 @@ def _sign_of_resuming(run: Run, trainer: Process, resume: Resume) -> str:
         return "The state was loaded into an optimizer that was then thrown away"
     if any(schedule.position > 1 for schedule in resume.schedules):
         return "Its scheduler does go on where it stopped"
+    count = next(iter(trainer.since(events.FrameworkCount, resume.time)), None)
+    if count and count.step and not count.updates and resume.schedules and not resume.is_restored:
+        return f"{count.framework} goes on from step {count.step:,}, while the schedule begins again too"
     if not resume.has_saved_rate:
         return ""
     if trainer.events(events.SavedOver):

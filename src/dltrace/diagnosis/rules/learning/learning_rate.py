@@ -28,6 +28,7 @@ _LEAST_EPOCHS = 3
 _NO_EPOCH_COUNT = 5000  # a schedule that is longer counts steps
 _FITTING = 0.8, 1.6  # a schedule's length, in runs. The last audit may come a third before the end
 _WARMING = 0.1  # of the base rate
+_LATELY = 0.9  # of the updates, after which a rate that still warms up has risen
 
 _PER_EPOCH = "Call scheduler.step() once after each epoch, or give the schedule's length in optimizer steps."
 _PER_STEP = "Call scheduler.step() after each optimizer step. Under Lightning, set the scheduler's interval to 'step'."
@@ -52,7 +53,7 @@ def _judge(trainer: Process, course: RateCourse) -> Finding | None:
     fault = schedule and (
         _too_often(course, schedule, epochs) or _too_seldom(course, schedule, epochs, trainer.has_finished)
     )
-    if not (fault := fault or _near_zero(course)):
+    if not (fault := fault or _near_zero(course) or _never_warm(trainer, course)):
         return None
     # Beside an optimizer that learns, a rate of zero may freeze some weights, for good or until a schedule raises it.
     may_freeze = not course.peak and optimizers.another_learns(trainer, course.optimizer)
@@ -116,6 +117,17 @@ def _too_seldom(course: RateCourse, schedule: Schedule, epochs: list[int], has_f
     if counts_steps or fits_the_steps or is_warming:
         return _Fault(f"the {schedule.name} schedule counts optimizer steps, but is stepped once an epoch", _PER_STEP)
     return None
+
+
+def _never_warm(trainer: Process, course: RateCourse) -> _Fault | None:
+    """A trial run may rightly end early in a long schedule."""
+    if not (trainer.has_finished and course.base and 0 < course.rate == course.peak <= _WARMING * course.base):
+        return None
+    own = (other for other in trainer.events(RateCourse) if other.optimizer == course.optimizer)
+    if max((other.rate for other in own if other.updates <= course.updates * _LATELY), default=1) >= course.rate:
+        return None
+    summary = f"the run ended while the learning rate was still warming up, at {course.rate:.3g}"
+    return _Fault(summary, "Make the warm-up much shorter than the run.", course.peak <= _TINY)
 
 
 def _near_zero(course: RateCourse) -> _Fault | None:
