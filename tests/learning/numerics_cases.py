@@ -65,6 +65,8 @@ FAULTS = {
     "ranks_one_clips": fault(DRIFT, "clipping"),
     "ranks_never_sync": fault(DRIFT, "no_sync"),
     "ranks_never_wrapped": fault(DRIFT, "Wrap the model", confidence="likely"),
+    "ranks_fsdp_schedule_restarts": fault("bad-resume", "starts again"),
+    "ranks_softmax_with_unused_parameters": fault("wrong-loss", "its own softmax"),
     "ranks_sharded_too_late": fault(UNTRAINED, "no gradient", marker="optimizer"),
 }
 HEALTHY = [
@@ -74,7 +76,7 @@ HEALTHY = [
     *("epoch_set", "seeded_by_epoch", "not_shuffled", "one_epoch", "seeded_for_other_rows"),
     *("workers_restart", "shared_values", "caches_and_counters", "never_read"),
     *("ranks_accumulate", "ranks_local_sgd", "ranks_join", "ranks_zero", "ranks_fsdp", "ranks_tensor_parallel"),
-    "ranks_average_by_hand",
+    *("ranks_average_by_hand", "ranks_fsdp_resumes"),
 ]
 _ABOUT_SPEED = ("input-bound", "straggler", "slowdown", "cpu-contention", "host-sync", "launch-bound")
 

@@ -28,6 +28,7 @@ FAULTS = {
     "scale_is_held_too_high": fault(IDLE, "scaler.update()"),
     "loss_built_anew": fault("untrained-parameters", "leads to no parameter", "item()"),
     "left_in_eval": fault(MODE, "2 (Dropout)", "at first", marker="to-eval"),
+    "compiled_and_left_in_eval": fault(MODE, "Sequential model", "2 (Dropout)", severity="warning"),
     "evaluated_first": fault(MODE, "for an evaluation"),
     "evaluated_first_without_a_loader": fault(MODE, "for an evaluation"),
     "pretrained_under_lightning": fault(MODE, "from_pretrained()", marker="pretrained"),
@@ -91,7 +92,7 @@ HEALTHY = [
     *("measures_importance_between_tasks", "estimates_its_gradients", "plots_its_schedule", "renames_the_keys"),
     *("copies_one_layer_in_place", "edits_the_student_beside_a_teacher", "samplers_split"),
     *("averages_checkpoints_in_place", "lightning_finds_a_rate", "trainer_resumes_whole", "gate_beside_the_scores"),
-    *("trainer_fine_tunes_with_plain_sgd", "small_rate_after_a_search"),
+    *("trainer_fine_tunes_with_plain_sgd", "small_rate_after_a_search", "compiled_and_evaluated"),
 ]
 REPORTS = {
     "evaluated_during_training": fault(MODE, marker="goes-to-eval"),

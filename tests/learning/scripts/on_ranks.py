@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from training import BAD, DEVICE, STEPS, error_of, fit, network, rows, sgd, spoiled, train
+from training import BAD, DEVICE, STEPS, classifier, descend, error_of, fit, network, rows, sgd, spoiled, steps, train
 
 
 def replica():
@@ -133,3 +133,39 @@ def ranks_tensor_parallel():
 
     mesh = dist.device_mesh.init_device_mesh(DEVICE, (2,))
     train(model := parallelize_module(network(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}), sgd(model))
+
+
+def _resumes_sharded(loads_schedule):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    for has_saved in (False, True):
+        optimizer = torch.optim.AdamW((model := sharded(network())).parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 30))
+        if has_saved:
+            weights, moments = get_state_dict(model, optimizer)
+            state = {"weights": weights, "moments": moments, "schedule": schedule.state_dict()}
+            checkpoint.load(state, checkpoint_id="last")
+            set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+            if loads_schedule:
+                schedule.load_state_dict(state["schedule"])
+        for _ in range(STEPS):
+            descend(optimizer, error_of(model))
+            schedule.step()
+        weights, moments = get_state_dict(model, optimizer)
+        checkpoint.save(
+            {"weights": weights, "moments": moments, "schedule": schedule.state_dict()}, checkpoint_id="last"
+        )
+
+
+def ranks_fsdp_schedule_restarts():
+    _resumes_sharded(loads_schedule=False)
+
+
+def ranks_fsdp_resumes():
+    _resumes_sharded(loads_schedule=True)
+
+
+def ranks_softmax_with_unused_parameters():
+    model = DistributedDataParallel(nn.Sequential(classifier(), nn.Softmax(1)), find_unused_parameters=True)
+    steps(20, model)

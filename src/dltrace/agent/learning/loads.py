@@ -65,6 +65,7 @@ class Loads(AuditProbe):
         self.watch(torch.serialization, "_load", self._reads)
         self._watch_states()
         self.when_imported("transformers.modeling_utils", self._watch_transformers)
+        self.when_imported("torch.distributed.checkpoint.state_dict_loader", self._watch_sharded)
         self.subscribe(self.tracer.part(Optimizers).restored, self._restores)
         self.subscribe(self.tracer.part(Saves).wrote, self._wrote)
         self.subscribe(self.tracer.part(Models).infers, self._evaluates)
@@ -77,6 +78,15 @@ class Loads(AuditProbe):
     def _watch_transformers(self, module: ModuleType) -> None:
         if "log_state_dict_report" in module.__dict__:
             self.watch(module, "log_state_dict_report", self._has_loaded_pretrained)
+
+    def _watch_sharded(self, module: ModuleType) -> None:
+        if "_load_state_dict" in module.__dict__:
+            self.watch(module, "_load_state_dict", self._reads_sharded)
+
+    def _reads_sharded(self, *args: object, **kwargs: object) -> None:
+        """It fills the program's tensors in place."""
+        if self._is_trainers():
+            self._begin().is_partly_unseen = True
 
     def _is_trainers(self) -> bool:
         """Whether the load is on the leading thread, and not in a dataset, which may load a file for each sample."""
@@ -186,6 +196,8 @@ class Loads(AuditProbe):
             return
         self.subscribe(self.light.before_backward, self._before_backward, False)
         self._loaded = None
+        if loaded.restored:
+            self.audits.again()  # to see where the schedule goes on
         for known in self.tracer.part(Optimizers).living()[-_MOST_STATES:]:
             if known.loop is None or known in loaded.restored:
                 self._compare_weights(loaded, known, self._describe(loaded, known))

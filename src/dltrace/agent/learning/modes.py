@@ -55,6 +55,7 @@ class Modes(AuditProbe):
         return self._models.get(module)
 
     def _evaluates(self, module: object) -> None:
+        module = modes.uncompiled(module)
         if modes.has_layers(module) and self._ration.take() and (model := self._note(module)):
             caller = next(stacks.outside_frames()).f_code
             if modes.is_training(module) and not model.time:

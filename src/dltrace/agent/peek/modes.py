@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltrace.agent.peek import objects, parameters
+from dltrace.agent.peek import batches, objects, parameters
 from dltrace.agent.peek.objects import attributes, is_a, torch
 
 # The names under which attention, recurrent layers and stochastic depth keep their rates.
@@ -11,6 +11,12 @@ _RATES = ("dropout", "attention_dropout", "drop_prob")
 
 def is_training(module: object) -> bool:
     return attributes(module).get("training") is not False
+
+
+def uncompiled(module: object) -> object:
+    """The wrapper that `torch.compile` returns has no mode of its own."""
+    inner = dict(batches.items(attributes(module).get("_modules"), 1)).get("_orig_mod")
+    return module if inner is None else inner
 
 
 def has_layers(module: object) -> bool:

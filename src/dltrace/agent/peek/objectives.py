@@ -12,14 +12,15 @@ from dltrace.agent.peek.tensors import hidden
 _NEAREST = 48  # nodes, which reach past the sum of several losses
 _LONGEST_CHAIN = 8
 _MEAN = 1  # of torch's reductions
+_DDP_OUTPUTS = "_DDPSink"  # with `find_unused_parameters`
 # These move, choose or average numbers, so probabilities stay probabilities.
 _RANGE_KEEPING = frozenset((
     "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "T", "Slice", "Select",
     "Index", "Clone", "ToCopy", "Alias", "Cat", "Stack", "Split", "SplitWithSizes", "Unbind", "Gather", "IndexSelect",
     "MaskedSelect", "Clamp", "Mean", "Max", "Amax", "AvgPool2D", "AdaptiveAvgPool2D", "MaxPool2DWithIndices",
-    "UpsampleNearest2D", "UpsampleBilinear2D", "UpsampleNearest3D", "UpsampleTrilinear3D",
+    "UpsampleNearest2D", "UpsampleBilinear2D", "UpsampleNearest3D", "UpsampleTrilinear3D", _DDP_OUTPUTS,
 ))  # fmt: skip
-_JOINING = ("Cat", "Stack")
+_JOINING = ("Cat", "Stack", _DDP_OUTPUTS)
 _NORMALISING = {"LogSoftmax": "softmax", "Logsumexp": "softmax", "BinaryCrossEntropyWithLogits": "sigmoid"}
 _LIKELIHOODS = ("NllLoss", "NllLoss2D")
 _SCORING = ("Addmm", "Mm", "Convolution", "Relu")
@@ -35,7 +36,8 @@ class Flaw(NamedTuple):
 
 def _kind(node: Any) -> str:
     """Empty for a `Function` of the program's, whose name says nothing: a spiking neuron's may be `Sigmoid`."""
-    return "" if is_a(node, torch.autograd.function.BackwardCFunction) else type(node).__name__.partition("Backward")[0]
+    name = type(node).__name__.partition("Backward")[0]
+    return "" if is_a(node, torch.autograd.function.BackwardCFunction) and name != _DDP_OUTPUTS else name
 
 
 def _shape(node: Any) -> list[int] | None:

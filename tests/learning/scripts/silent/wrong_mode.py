@@ -135,3 +135,16 @@ def _loss(scores, labels):
 
 def samples_and_exports():
     _pauses(lambda model, inputs, labels: (model(inputs), torch.jit.script(_loss), torch.jit.script(model)))
+
+
+def _compiled(goes_back):
+    model, held_out = torch.compile(_dropping(), backend="aot_eager"), loader_of(classes(64))
+    epochs(3, model, after_epoch=lambda: (evaluate(model.eval(), held_out), goes_back and model.train()))
+
+
+def compiled_and_left_in_eval():
+    _compiled(goes_back=False)
+
+
+def compiled_and_evaluated():
+    _compiled(goes_back=True)
