@@ -30,7 +30,7 @@ class Cases(unittest.TestCase):
         assert program("raise ValueError('as it should')") == 1
         time.sleep(1.5)
     def test_expected_crash(self):
-        self.assertRaises(RuntimeError, load, crash)
+        self.assertRaises((RuntimeError, OSError, EOFError), load, crash)  # it may die while handing a batch over
     def test_fails(self):
         assert 1 == 2
     def test_own_crash(self):
