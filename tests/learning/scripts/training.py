@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 DEVICE = os.environ.get("DEVICE", "cpu")
 STEPS, BAD = 60, 20
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def network():
@@ -128,8 +129,7 @@ def lightning_fit(*loaders, model=None, configure=None, loss_of=cross_entropy, r
         def configure_optimizers(self):
             return configure(self) if configure else torch.optim.Adam(self.parameters(), 0.01)
 
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = lightning.Trainer(accelerator=DEVICE, devices=1, **quiet, **options)
+    trainer = lightning.Trainer(accelerator=DEVICE, devices=1, **QUIET, **options)
     trainer.fit(Task(), *loaders, ckpt_path=resume)  # fits
     return trainer
 

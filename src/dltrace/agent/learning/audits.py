@@ -112,11 +112,9 @@ class Audits(LoopProbe):
         self._collect()
         if self._trial != (id(loop), loop.trials):
             self._trial, self._start, self._due, self._updates = (id(loop), loop.trials), _age(loop), 0, None
-        is_due = self._updates is None and _age(loop) >= self._due
-        is_early = has_long_rounds(loop) and loop.passes - loop.updated_at < loop.passes_between - _LAST_PASSES
-        if is_due and is_early:
-            return
-        if is_due:
+        if self._updates is None and _age(loop) >= self._due:
+            if has_long_rounds(loop) and loop.passes - loop.updated_at < loop.passes_between - _LAST_PASSES:
+                return
             lasted = _age(loop) - self._start
             self._due = _age(loop) + min(max(_LEAST_STRIDE, lasted // 2), _MOST_STRIDE * max(self._passes, 1))
             if self._ration.take():

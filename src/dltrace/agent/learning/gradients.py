@@ -8,7 +8,7 @@ from functools import partial
 from time import monotonic
 
 from dltrace.agent.learning.audits import AuditProbe, Number, has_long_rounds
-from dltrace.agent.peek import gradients, objects, parameters, stacks
+from dltrace.agent.peek import gradients, parameters, stacks
 from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.journal import events
 from dltrace.journal.events import DROPPED, ERASED, KEPT, USED, ZERO
@@ -54,7 +54,9 @@ class _Round:
             return None
         if adding and all(backward.before[0].value > 0 for backward in self.passes):
             return KEPT if self.is_whole else None
-        return DROPPED if len(adding) > 1 and self._has_dropped(*adding[-2:]) else USED if self.is_whole else None
+        if len(adding) > 1 and self._has_dropped(*adding[-2:]):
+            return DROPPED
+        return USED if self.is_whole else None
 
     def _has_dropped(self, earlier: _Pass, last: _Pass) -> bool:
         """Not if the earlier pass served another optimizer, an input or a trial step, or a copy of it was added."""
@@ -144,7 +146,7 @@ class Gradients(AuditProbe):
         updates = (self.loops.updates - known.made_at) // len(loop.optimizers)
         passes = len(round_.passes) if round_.is_whole else loop.passes_between
         event = events.GradientUse(monotonic(), id(known), name, *sites, updates, passes)
-        is_torchs = objects.module_of(known.get()).startswith("torch.optim")
+        is_torchs = parameters.is_torchs(known.get())
         self.audits.then(partial(self._judge, known, round_, event._replace(dtype=dtype, is_torchs=is_torchs)))
 
     def _judge(self, known: Optimizer, round_: _Round, event: events.GradientUse) -> None:

@@ -49,7 +49,7 @@ class IdleOptimizers(AuditProbe):
     def _after_update(self, loop: Loop, optimizer: object) -> None:
         """A program may set the gradients itself, have an optimizer that needs none, or only replay a schedule."""
         site, self._call_site = self._call_site, None
-        is_torchs = objects.module_of(optimizer).startswith("torch.optim")
+        is_torchs = parameters.is_torchs(optimizer)
         if self.loops.backwards or not is_torchs or parameters.with_gradient(parameters.held_by([optimizer])):
             self._await_backward(False)
         elif site:

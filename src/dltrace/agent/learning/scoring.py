@@ -89,7 +89,7 @@ class Scoring(LoopProbe):
         # Monte Carlo dropout gives the model one input many times. One batch of the usual size may be the last step's.
         is_other_data = not pause.is_repeated if pause.calls > 1 else pause.event.rows != self._training_rows
         if len(pause.scored) == pause.calls and is_other_data:
-            self.tracer.emit(pause.event._replace(calls=pause.calls))
+            self.tracer.emit(pause.event)
 
 
 def _is_between_steps(loop: Loop) -> bool:

@@ -52,18 +52,24 @@ def _inputs(node: Any) -> list[Any]:
 
 def _source(node: Any) -> str:
     """The kind that made its input's values. Empty if they were joined from parts of several kinds."""
-    kinds = set()
-    for end in (0, -1):
-        source = next(iter(_inputs(node)), None)
-        for _ in range(_LONGEST_CHAIN):
-            if _kind(source) in _RANGE_KEEPING and (inputs := _inputs(source)):
-                source = inputs[end if _kind(source) in _JOINING else 0]
-        kinds.add(_kind(source))
-    return kinds.pop() if len(kinds) == 1 else ""
+    given = next(iter(_inputs(node)), None)
+    first, last = _origin(given, 0), _origin(given, -1)
+    return first if first == last else ""
+
+
+def _origin(node: Any, part: int) -> str:
+    """The kind of the nearest node that may change the range. Where tensors were joined, it follows that part."""
+    for _ in range(_LONGEST_CHAIN):
+        if (kind := _kind(node)) not in _RANGE_KEEPING or not (inputs := _inputs(node)):
+            break
+        node = inputs[part if kind in _JOINING else 0]
+    return _kind(node)
 
 
 def _wrong_input(node: Any) -> tuple[str, str] | None:
-    kind, given = _kind(node), _source(node)
+    if (kind := _kind(node)) not in (*_NORMALISING, *_LIKELIHOODS, "Sigmoid"):
+        return None
+    given = _source(node)
     if kind in _NORMALISING and given in ("Softmax", "Sigmoid"):
         return given.lower(), _NORMALISING[kind]
     if kind == given == "Sigmoid":  # a router may take a softmax twice

@@ -27,6 +27,10 @@ def groups(optimizer: object) -> list[dict[str, object]]:
     return [group for group in _items(objects.field(optimizer, "param_groups")) if type(group) is dict]
 
 
+def is_torchs(optimizer: object) -> bool:
+    return objects.module_of(optimizer).startswith("torch.optim")
+
+
 def held_by(optimizers: Iterable[object]) -> list[object]:
     held = (_items(group.get("params")) for optimizer in optimizers for group in groups(optimizer))
     return list(itertools.islice(itertools.chain.from_iterable(held), _MOST_PARAMETERS))

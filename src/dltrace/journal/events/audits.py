@@ -89,7 +89,7 @@ class EvaluatedInTraining(NamedTuple):
     layer_count: int
     site: Frame | None
     rows: int  # of its largest argument
-    calls: int = 0  # on that batch; with no loader, among the first few of this evaluation
+    calls: int = 0  # on that batch of a loader
 
 
 @event(trainer=8)

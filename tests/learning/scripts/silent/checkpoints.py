@@ -6,7 +6,18 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training import adam, classes, classifier, cross_entropy, evaluate, loader_of, small_bert, steps, trainer_fit
+from training import (
+    QUIET,
+    adam,
+    classes,
+    classifier,
+    cross_entropy,
+    evaluate,
+    loader_of,
+    small_bert,
+    steps,
+    trainer_fit,
+)
 
 
 def _checkpoint():
@@ -186,8 +197,7 @@ def lightning_finds_a_rate():
         def configure_optimizers(self):
             return adam(self, self.rate)
 
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer, task = lightning.Trainer(accelerator="cpu", max_epochs=4, **quiet), Task()
+    trainer, task = lightning.Trainer(accelerator="cpu", max_epochs=4, **QUIET), Task()
     lightning.pytorch.tuner.Tuner(trainer).lr_find(task, loader_of(classes()), update_attr=False)
     trainer.fit(task, loader_of(classes()))
 

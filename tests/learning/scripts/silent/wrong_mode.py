@@ -3,7 +3,19 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training import DEVICE, adam, classes, classifier, cross_entropy, epochs, evaluate, lightning_fit, loader_of, steps
+from training import (
+    DEVICE,
+    adam,
+    classes,
+    classifier,
+    cross_entropy,
+    epochs,
+    evaluate,
+    lightning_fit,
+    loader_of,
+    small_bert,
+    steps,
+)
 
 
 def _dropping():
@@ -21,10 +33,9 @@ def evaluated_first():
 
 
 def pretrained_under_lightning():
-    from transformers import BertConfig, BertModel
+    from transformers import BertModel
 
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    BertModel(BertConfig(vocab_size=9, **sizes)).save_pretrained("bert")
+    small_bert().bert.save_pretrained("bert")
     model = BertModel.from_pretrained("bert")  # pretrained
 
     def loss_of(model, batch):
