@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import weakref
 from collections.abc import Iterator
 from time import monotonic
@@ -18,6 +19,7 @@ from dltrace.timeline.recording import State
 _LOADING, _STARTING, _NOT_TRAINING, _OWN_CODE = "loading", "starting", "not training", "own code"
 _WAIT_SHARE = 0.3  # of a trainer's time; with less there is little to gain
 _LONG_WAIT = 0.003  # seconds a batch; a shorter wait is the loader's own overhead
+_FIRST_STEPS = 256  # more than come in a tick, if each has a long wait
 _LONG_START = 10.0  # seconds; imports take less
 _SECONDS = 1  # a hundred samples rank the few lines that matter
 _MAX_LINES = 12  # more than a report shows, and few enough for those of a whole node to fit in the journal
@@ -45,6 +47,23 @@ def _in_fetcher(samples: Samples) -> Samples:
     return found
 
 
+def _is_starved(waited: float, steps: int, seconds: float) -> bool:
+    return waited > max(_WAIT_SHARE * seconds, _LONG_WAIT * steps)
+
+
+def _began_starved(trainer: Member, now: float) -> bool:
+    """A brief loop may be over before a second look. Its first wait does not count, as workers start in it."""
+    steps = trainer.journal.recent(records.Step, _FIRST_STEPS)
+    waits = [step.wait for step in steps[1:]]
+    return bool(waits) and _is_starved(sum(waits), len(waits), now - steps[0].time)
+
+
+def _last_loading(member: Member) -> float:
+    """Even the busiest worker is often between two batches."""
+    fetch = member.journal.last(records.Fetch)
+    return math.inf if member.journal.state.fetch_since else fetch.time + fetch.seconds if fetch else 0.0
+
+
 def _is_mostly_own_code(timed: records.Phases) -> bool:
     named = timed.wait + timed.forward + timed.backward + timed.optimizer + timed.collective
     return timed.total - named > max(named, _LONG_WAIT * timed.steps)
@@ -60,7 +79,7 @@ class HotLines:
         self._not_before: dict[str, float] = collections.defaultdict(float)
 
     def check(self, roster: Roster) -> None:
-        now, wanted = monotonic(), list(self._wanted(roster))
+        now, wanted = monotonic(), list(self.wanted(roster))
         # Samples count only for the part of the time that they lie in, so a burst ends with its reason.
         if self._burst and (self._burst.is_over or self._reason not in (_LOADING, *(reason for reason, _ in wanted))):
             self.finish()
@@ -70,7 +89,7 @@ class HotLines:
                 self._not_before[reason] = now + _FIRST_PAUSE * _PAUSE_GROWTH ** self._bursts[reason]
                 self._bursts[reason] += 1
 
-    def _wanted(self, roster: Roster) -> Iterator[tuple[str, Member]]:
+    def wanted(self, roster: Roster) -> Iterator[tuple[str, Member]]:
         now, trainers = monotonic(), roster.with_role("trainer")
         stepping = [trainer for trainer in trainers if trainer.journal.state.steps]
         if not stepping:  # the youngest is no launcher
@@ -80,10 +99,13 @@ class HotLines:
             then, before = self._last_move.get(trainer, (now, state))
             if state.steps != before.steps or then == now:
                 self._last_move[trainer] = now, state
-            least = max(_WAIT_SHARE * (now - then), _LONG_WAIT * (state.steps - before.steps))
-            if state.steps > 1 and state.waited - before.waited > least:
+            if then == now:
+                is_starved = _began_starved(trainer, now)
+            else:
+                is_starved = _is_starved(state.waited - before.waited, state.steps - before.steps, now - then)
+            if is_starved:
                 served = [worker for worker in roster.with_role("worker") if worker.trainer == trainer.pid]
-                yield from ((_LOADING, member) for member in (*served, trainer) if member.journal.state.fetch_since)
+                yield _LOADING, max((*served, trainer), key=_last_loading)
             elif (
                 then < now
                 and not state.wait_since
