@@ -33,6 +33,7 @@ FAULTS = {
     "evaluated_first_without_a_loader": fault(MODE, "for an evaluation"),
     "pretrained_under_lightning": fault(MODE, "from_pretrained()", marker="pretrained"),
     "validated_in_training_mode": fault(MODE, "evaluated in training mode"),
+    "head_is_not_put_in_eval": fault(MODE, "evaluated in training mode", "0 (Dropout)", severity="warning"),
     "scored_in_training_mode": fault(MODE, "evaluated in training mode", marker="scores"),
     "scored_by_batches_in_training_mode": fault(MODE, "evaluated in training mode"),
     "sigmoid_upsampled": fault(LOSS, "its own sigmoid"),
@@ -41,6 +42,7 @@ FAULTS = {
     "sigmoid_twice_under_lightning": fault(LOSS, "its own sigmoid", marker="second-loss"),
     "softmax_across_the_batch": fault(LOSS, "dim=1"),
     "scores_as_logarithms": fault(LOSS, "raw scores"),
+    "divergence_of_probabilities": fault(LOSS, "KL divergence", marker="diverges"),
     "column_against_row": fault(LOSS, "[8, 1]", "[8, 8]"),
     "column_against_row_by_hand": fault(LOSS, "[8, 1]", marker="descends"),
     "cosine_by_batch": fault(RATE, "swings", marker="cosine"),
@@ -93,6 +95,7 @@ HEALTHY = [
     *("copies_one_layer_in_place", "edits_the_student_beside_a_teacher", "samplers_split"),
     *("averages_checkpoints_in_place", "lightning_finds_a_rate", "trainer_resumes_whole", "gate_beside_the_scores"),
     *("trainer_fine_tunes_with_plain_sgd", "small_rate_after_a_search", "compiled_and_evaluated"),
+    *("head_is_put_in_eval_too", "monte_carlo_head", "divergence_of_logarithms", "expected_cost_by_hand"),
 ]
 REPORTS = {
     "evaluated_during_training": fault(MODE, marker="goes-to-eval"),

@@ -13,11 +13,13 @@ from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.agent.steps.models import Models
 from dltrace.agent.steps.optimizers import Optimizers
 from dltrace.journal import events
+from dltrace.journal.cells import FETCH_SINCE
 from dltrace.journal.frames import Frame, is_users
 
 _REPEATS = 6  # audited updates in a row
 _MOST_MODELS = 32
 _MOST_NAMED = 3
+_MOST_LATER_CALLS = 6  # on one batch, such as a decoder's after its encoder's
 
 
 class _Model:
@@ -39,9 +41,10 @@ class Modes(AuditProbe):
         self._ration = Ration(32, 1.0)
         self._evaluated: set[int] = set()  # loaders
         self._evaluation: events.EvaluatedInTraining | None = None
+        self._loader = self._calls_left = 0  # of the batch whose calls are being followed
 
     def install(self) -> None:
-        self._hook.set_up(lambda module, arguments: None, shielded(self._returned))
+        self._hook.set_up(shielded(self._called_later), shielded(self._returned))
         self.undo_with(self._hook.remove)
         self.subscribe(self.tracer.part(Models).evaluates, self._evaluates)
         self.subscribe(self.detail.model_called, self._called_in_step)
@@ -97,10 +100,26 @@ class Modes(AuditProbe):
         # A loader is known to train from its second batch on.
         if not epoch or epoch.loader.trains or (torch.is_grad_enabled() and not loop.batch):
             self._note(module)  # `train(False)` is not seen
-        elif modes.is_training(module) and epoch.loader_id not in self._evaluated:
-            self._evaluated.add(epoch.loader_id)
-            if evaluation := self.in_training(epoch.loader_id, module, arguments):
-                self._count_calls(module, evaluation)
+        elif epoch.loader_id not in self._evaluated:
+            self._loader, self._calls_left = epoch.loader_id, _MOST_LATER_CALLS if loop.batch <= 1 else 0
+            if modes.is_training(module):
+                self._evaluated.add(epoch.loader_id)
+            self._examine(module, arguments)
+
+    def _called_later(self, module: object, arguments: object) -> None:
+        if self.loops.local.loop is self.loops.lead and not (torch.is_grad_enabled() or self.tracer.cells[FETCH_SINCE]):
+            self._calls_left -= 1
+            self._examine(module, arguments)
+
+    def _examine(self, module: object, arguments: object) -> None:
+        """Counts its calls on this batch, if it is in training mode. Monte Carlo dropout makes many."""
+        if modes.is_training(module) and (evaluation := self.in_training(self._loader, module, arguments)):
+            self._evaluated.add(self._loader)
+            self._evaluation, self._module = evaluation, objects.weakly(module)
+        if self._evaluation or self._calls_left:
+            self._hook.await_return(module)
+            self.subscribe(self.light.step_began, self._stop_counting)
+            self.subscribe(self.loops.epoch_ended, self._stop_counting)
 
     def in_training(self, loader: int, module: object, arguments: object) -> events.EvaluatedInTraining | None:
         """None if the mode matters to none of the layers that are trained."""
@@ -109,17 +128,12 @@ class Modes(AuditProbe):
         described = type(module).__name__, layers[:_MOST_NAMED], len(layers), stacks.call_site()
         return events.EvaluatedInTraining(monotonic(), loader, *described, batches.rows(arguments)) if layers else None
 
-    def _count_calls(self, module: object, evaluation: events.EvaluatedInTraining) -> None:
-        """On one batch. Monte Carlo dropout makes many, or one on many copies."""
-        self._evaluation, self._module = evaluation, objects.weakly(module)
-        self._hook.await_return(module)
-        self.subscribe(self.light.step_began, self._stop_counting)
-        self.subscribe(self.loops.epoch_ended, self._stop_counting)
-
     def _returned(self, module: int) -> None:
         if self._evaluation:
             self._evaluation = self._evaluation._replace(calls=self._evaluation.calls + 1)
             self._hook.await_return(self._module())
+        else:
+            self._hook.await_call()
 
     def _give_up_counting(self) -> None:
         self._evaluation = None

@@ -32,6 +32,7 @@ class Flaw(NamedTuple):
     given: str  # softmax, sigmoid, scores, or the shape that was broadcast
     taken: str  # what the loss applies, or expects, or the shape that came of it
     number: int  # the loss's, among this thread's nodes
+    function: str = ""  # of torch's, if the same operations would be healthy when written by hand
 
 
 def _kind(node: Any) -> str:
@@ -79,6 +80,14 @@ def _wrong_input(node: Any) -> tuple[str, str] | None:
     return None
 
 
+def _wrong_divergence(node: Any) -> Flaw | None:
+    """`kl_div` takes its targets times its input away from a constant."""
+    if _kind(node) != "Sub" or _kind(product := node.next_functions[1][0]) != "Mul":
+        return None
+    given = _origin(product.next_functions[1][0], 0)
+    return Flaw("softmax", "logarithms", saved.number_of(node), "kl_div") if given == "Softmax" else None
+
+
 def _wrong_dimension(node: Any) -> tuple[str, str] | None:
     """Classes lie along the second. In a square of similarities, as for a contrastive loss, they may lie either way."""
     if _kind(node) not in _LIKELIHOODS or _kind(source := _inputs(node)[0]) != "LogSoftmax":
@@ -113,14 +122,15 @@ def _broadcast(node: Any) -> tuple[str, str] | None:
 @hidden
 def examine(losses: object) -> tuple[Flaw | None, int]:
     """Its first flaw, and the number of classes if it is a mean cross-entropy."""
-    classes = 0
+    classes, suspicion = 0, None
     for node in parameters.nodes(losses, _NEAREST):
         if found := _wrong_input(node) or _wrong_dimension(node) or _broadcast(node):
             return Flaw(*found, saved.number_of(node)), 0
+        suspicion = suspicion or _wrong_divergence(node)
         if _kind(node) in _LIKELIHOODS and node._saved_reduction == _MEAN and not classes:
             scores = _shape(_inputs(node)[0]) or []
             classes = scores[1] if len(scores) > 1 else 0
-    return None, classes
+    return suspicion, classes
 
 
 @hidden

@@ -112,6 +112,7 @@ class LossFlaw(NamedTuple):
     taken: str
     site: Frame | None  # of the call of torch's loss function; None for a loss that is written by hand
     backward_site: Frame | None
+    function: str = ""  # torch's, where the graph alone would not show the flaw
 
 
 class Schedule(NamedTuple):

@@ -105,3 +105,23 @@ def gate_beside_the_scores():
         return F.cross_entropy(torch.cat([scores[:, :1].sigmoid(), scores[:, 1:]], 1), torch.randint(4, (8,)))
 
     steps(20, loss_of=loss_of)
+
+
+def _distil(loss):
+    """How far the student ends from its targets."""
+    inputs = torch.randn(64, 16)
+    targets = inputs[:, :4].softmax(1)
+    model, _ = steps(200, loss_of=lambda model: loss(model(inputs), targets))
+    return (model(inputs).softmax(1) - targets).abs().mean()
+
+
+def divergence_of_probabilities():
+    assert _distil(lambda scores, targets: nn.KLDivLoss(reduction="sum")(scores.softmax(1), targets)) > 0.1  # diverges
+
+
+def divergence_of_logarithms():
+    assert _distil(lambda scores, targets: F.kl_div(scores.log_softmax(1), targets, reduction="batchmean")) < 0.02
+
+
+def expected_cost_by_hand():
+    _distil(lambda scores, targets: (targets - targets * scores.softmax(1)).mean() + F.cross_entropy(scores, targets))

@@ -159,3 +159,30 @@ def compiled_and_left_in_eval():
 
 def compiled_and_evaluated():
     _compiled(goes_back=True)
+
+
+def _with_a_head(head_is_evaluated, draws=1):
+    body, head = classifier(16, 32, nn.Dropout(0.2)), nn.Sequential(nn.Dropout(0.2), nn.Linear(32, 4)).to(DEVICE)
+    held_out, criterion = loader_of(classes(128)), nn.CrossEntropyLoss()
+
+    @torch.no_grad()
+    def validate():
+        body.eval(), head.train(not head_is_evaluated)
+        for inputs, labels in held_out:
+            features = body(inputs.to(DEVICE))
+            criterion(sum(head(features) for _ in range(draws)) / draws, labels.to(DEVICE))
+        body.train(), head.train()
+
+    epochs(3, lambda inputs: head(body(inputs)), after_epoch=validate, optimizer=adam(nn.Sequential(body, head)))
+
+
+def head_is_not_put_in_eval():
+    _with_a_head(head_is_evaluated=False)
+
+
+def head_is_put_in_eval_too():
+    _with_a_head(head_is_evaluated=True)
+
+
+def monte_carlo_head():
+    _with_a_head(head_is_evaluated=False, draws=8)

@@ -138,5 +138,5 @@ def _near_zero(course: RateCourse) -> _Fault | None:
     if not _is_low(course, _LOW_SHARE):
         return None
     summary = f"the learning rate of the {course.name} optimizer has been near zero for most of the run"
-    fix = "Make the schedule as long as the run, or end the run where the schedule ends."
+    fix = "Find what lowered the rate. If a schedule did, make it as long as the run, or end the run where it ends."
     return _Fault(summary, fix if course.peak else "Give it a rate above zero.")

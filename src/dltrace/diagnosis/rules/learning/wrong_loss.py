@@ -33,6 +33,12 @@ def _in_words(flaw: events.LossFlaw) -> tuple[str, str, str]:
             "It has dim=0, so each sample's probabilities do not add up to one, and depend on the other samples",
             "Pass dim=1 to log_softmax, or pass the raw scores to cross_entropy.",
         )
+    if flaw.function == "kl_div":
+        return (
+            "a KL divergence loss is given a softmax, and not log-probabilities",
+            "It takes no logarithm of its input, so the model learns the targets' top class, not their probabilities",
+            "Pass the log_softmax of the model's scores as the first argument. The targets stay probabilities.",
+        )
     if flaw.taken == "logarithms":
         return (
             f"a negative log-likelihood loss is given {'raw scores' if flaw.given == 'scores' else f'a {flaw.given}'}, "
