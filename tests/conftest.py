@@ -1,6 +1,8 @@
+import fcntl
 import importlib
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,14 @@ def time_limit():
     signal.alarm(2 * LIMIT)
     yield
     signal.alarm(0)
+
+
+@pytest.fixture
+def gpu_turn():
+    """For a job that does not take its turn by itself, as those of gpu_loops.py do."""
+    with open(Path(tempfile.gettempdir(), "dltrace-gpu-turn.lock"), "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import os
 import re
 import statistics
 import subprocess
-import tempfile
 
 import pytest
 from jobs import DLTRACE, EXAMPLES, TESTS, check_cause, problems, torchrun
@@ -97,7 +96,7 @@ def test_memory_and_utilisation_are_recorded_but_cuda_is_never_initialised_for_t
 
 @pytest.mark.parametrize("slow_cycles", [0, 100_000_000], ids=["healthy", "slow device"])
 @pytest.mark.gpu_timing
-def test_a_rank_whose_device_is_slow_under_nccl(workspace, slow_cycles):
+def test_a_rank_whose_device_is_slow_under_nccl(workspace, gpu_turn, slow_cycles):
     script = workspace.script(f"""
         import os, torch
         rank = int(os.environ["RANK"])
@@ -264,15 +263,13 @@ def test_a_slow_gpu_is_told_from_the_ones_that_wait_for_it(workspace, case):
 )
 @pytest.mark.gpu_timing
 def test_a_gpu_that_fills_or_slows_over_time(workspace, case, kind, marker, mentions):
-    assert workspace.dltrace(FAULTS, case, "none").returncode == 0
+    assert workspace.dltrace("--hang-after", "600", FAULTS, case, "none").returncode == 0
     check_cause(workspace.report(), FAULTS, kind, marker, mentions)
 
 
 @pytest.mark.slow
-def test_long_kernels_that_do_real_work_are_not_ended(workspace):
-    # The script would wait for its turn itself, which is a hang.
-    turn = "flock", os.path.join(tempfile.gettempdir(), "dltrace-gpu-turn.lock")
-    assert workspace.run([*turn, *DLTRACE, *ABORT, FAULTS, "LongKernels"]).returncode == 0
+def test_long_kernels_that_do_real_work_are_not_ended(workspace, gpu_turn):
+    assert workspace.dltrace(*ABORT, FAULTS, "LongKernels").returncode == 0
     assert not problems(workspace.report())
 
 

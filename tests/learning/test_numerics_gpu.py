@@ -7,15 +7,19 @@ from dltrace.timeline.learning.numerics import curves
 pytestmark = pytest.mark.gpu
 ALONE = ["nan_norm", "nan_batch", "nan_raises", "scaler_overflows", "head_replaced", "master_weights"]
 ON_NCCL = ["ranks_bypass", "ranks_accumulate", "ranks_one_nan", "ranks_fsdp", "ranks_fsdp_nan"]
-# Its proof is the last check of the weights, which an exit does not wait for on a GPU that other jobs hold up.
-PROVEN = pytest.param("nan_loss", marks=pytest.mark.gpu_timing)
 
 
-@pytest.mark.parametrize("name", [PROVEN, *ALONE, *ON_NCCL])
+@pytest.mark.parametrize("name", [*ALONE, *ON_NCCL])
 def test_a_case_on_a_gpu(workspace, name):
     diagnosis = run_cases(workspace, [name], DEVICE="cuda", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")[name]
     # The line at which a GPU's number arrives varies.
     check_case(diagnosis, FAULTS[name]._replace(marker=None) if name in FAULTS else None)
+
+
+@pytest.mark.gpu_timing
+def test_a_nan_loss_is_proven(workspace, gpu_turn):
+    """By the last check of the weights, which an exit does not wait for on a GPU that other jobs hold up."""
+    test_a_case_on_a_gpu(workspace, "nan_loss")
 
 
 def test_nothing_synchronises_and_each_loss_is_recorded(workspace):

@@ -272,12 +272,11 @@ class Captured(ManySmallKernels):
 
 
 def run(cases):
-    torch.optim.SGD([torch.ones(1, device="cuda")], lr=1)  # slow imports, before its turn
-    with open(os.path.join(tempfile.gettempdir(), "dltrace-gpu-turn.lock"), "w") as turn:
-        # Tests that run at once would slow each other's GPU.
-        if not CASE.startswith(("Stuck", "Waits", "Long")) and os.environ.get("RANK", "0") == "0":
-            fcntl.flock(turn, fcntl.LOCK_EX)
-        cases[CASE]().train()
+    torch.optim.SGD([torch.ones(1)], lr=1)  # slow imports, before its turn
+    # To make or to end a CUDA context also holds up the GPU for other tests, so a turn lasts until the process ends.
+    if not CASE.startswith(("Stuck", "Waits", "Long")) and os.environ.get("RANK", "0") == "0":
+        fcntl.flock(os.open(os.path.join(tempfile.gettempdir(), "dltrace-gpu-turn.lock"), os.O_CREAT), fcntl.LOCK_EX)
+    cases[CASE]().train()
 
 
 if __name__ == "__main__":
