@@ -58,6 +58,7 @@ PROBES = {
     "objectives": Entry("learning.objectives", "Objectives", "what the loss is made of"),
     "rates": Entry("learning.rates", "Rates", "learning-rate schedules"),
     "loads": Entry("learning.loads", "Loads", "loaded checkpoints"),
+    "resumes": Entry("learning.resumes", "Resumes", "what a resume restores"),
     "overlaps": Entry("learning.overlaps", "Overlaps", "samples that loaders share"),
     "debugging": Entry("speed.debugging", "Debugging", "debugging modes"),
     "precision": Entry("speed.precision", "Precision", "the model's precision"),
