@@ -131,6 +131,7 @@ ON_A_GPU += ["scaler_skips_all_fused", "rounded_away", "large_enough_for_bfloat1
 ON_A_GPU += ["fine_tunes_with_a_new_head", "left_in_eval", "launches_block"]
 ON_A_GPU += ["step_outside_the_loop", "accumulates_a_whole_epoch", "clips_each_sample", "backward_forgotten"]
 ON_A_GPU += ["no_key_passes_the_filter", "copies_one_layer_in_place", "scored_in_training_mode", "monte_carlo_losses"]
+ON_A_GPU += ["head_is_not_put_in_eval", "monte_carlo_head", "optimizer_made_again"]
 FRAMEWORKS = "lightning transformers.trainer transformers.models.bert.modeling_bert"
 needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.8", reason="older graphs give no shapes")
 
