@@ -63,7 +63,8 @@ class JobView:
         if self.is_wide and not self.has_first_rank:
             run = link([self._own()])
             self.has_first_rank = any(trainer.rank == 0 for trainer in run.last_attempt)
-            return run
+            if not self.has_first_rank:
+                return run
         is_recent = shared.is_guarded(self.run_folder) and time.monotonic() < self._read_at + _REUSED_FOR
         if afresh or not (is_recent and all(node.journals.lag for node in self._others)):
             was_wide, folders = self.is_wide, self._other_folders()
