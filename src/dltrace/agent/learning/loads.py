@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from threading import get_ident
 from time import monotonic
 from types import ModuleType
 
@@ -18,7 +17,6 @@ from dltrace.agent.peek.objects import torch
 from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.agent.steps.models import Models
 from dltrace.journal import events
-from dltrace.journal.cells import FETCH_SINCE
 
 _MOST_IN_MEMORY = 64  # loads with no file between; a target network may be loaded at every step
 _MOST_STATES, _MOST_NAMED = 6, 3
@@ -77,8 +75,7 @@ class Loads(AuditProbe):
 
     def is_trainers(self) -> bool:
         """Whether the load is on the leading thread, and not in a dataset, which may load a file for each sample."""
-        is_leading = get_ident() == self.loops.lead_thread and self.tracer.journal.role != "worker"
-        return is_leading and not (self.loops.paused or self.tracer.cells[FETCH_SINCE])
+        return self.loops.is_leading() and self.tracer.journal.role != "worker"
 
     def _begin(self) -> Loaded:
         if self.loaded is None or self.loaded.was_evaluated:

@@ -13,7 +13,6 @@ from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.agent.steps.models import Models
 from dltrace.agent.steps.optimizers import Optimizers
 from dltrace.journal import events
-from dltrace.journal.cells import FETCH_SINCE
 from dltrace.journal.frames import Frame, is_users
 
 _REPEATS = 6  # audited updates in a row
@@ -107,7 +106,7 @@ class Modes(AuditProbe):
             self._examine(module, arguments)
 
     def _called_later(self, module: object, arguments: object) -> None:
-        if self.loops.local.loop is self.loops.lead and not (torch.is_grad_enabled() or self.tracer.cells[FETCH_SINCE]):
+        if self.loops.is_leading() and not torch.is_grad_enabled():
             self._calls_left -= 1
             self._examine(module, arguments)
 

@@ -15,6 +15,7 @@ from dltrace.agent.steps.depths import Depth, Detail
 from dltrace.agent.steps.epochs import Epoch, Loader
 from dltrace.agent.steps.loop import Loop, Optimizer
 from dltrace.journal import events
+from dltrace.journal.cells import FETCH_SINCE
 
 _IDLE_LEAD = 1.0  # seconds without a step, after which another loop may take the lead
 _MOST_IDS = 1 << 16
@@ -53,6 +54,10 @@ class Loops(Part):
         """This thread's loop, or for a thread that has none, such as autograd's, the leading one."""
         loop = self.local.loop
         return loop if loop.passes else self.lead
+
+    def is_leading(self) -> bool:
+        """Whether what this thread does now is the leading loop's own work, and not a dataset's."""
+        return self.local.loop is self.lead and not (self.paused or self.tracer.cells[FETCH_SINCE])
 
     def pause(self) -> None:
         self.local.loop.give_up_detail()

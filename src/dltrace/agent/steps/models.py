@@ -19,7 +19,6 @@ from dltrace.agent.peek import modes, modules
 from dltrace.agent.peek.objects import torch
 from dltrace.agent.steps.loop import Loop
 from dltrace.agent.steps.loops import LoopProbe
-from dltrace.journal.cells import FETCH_SINCE
 from dltrace.journal.records import Inference
 
 _MANY_CALLS = 8  # of one module; a teacher or a target network makes fewer in a step
@@ -107,7 +106,7 @@ class Models(LoopProbe):
     def _called(self, module: object, arguments: object) -> None:
         loops = self.loops
         loop, epoch = loops.lead, loops.lead.epoch
-        if loops.local.loop is not loop or loop.is_in_backward or loops.paused or self.tracer.cells[FETCH_SINCE]:
+        if loop.is_in_backward or not loops.is_leading():
             return
         has_loader = epoch is not None and not (epoch.has_ended or epoch.loader.trains)
         if is_plain := torch.is_grad_enabled() or has_loader:

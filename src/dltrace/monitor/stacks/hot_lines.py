@@ -60,8 +60,10 @@ def _began_starved(trainer: Member, now: float) -> bool:
 
 def _last_loading(member: Member) -> float:
     """Even the busiest worker is often between two batches."""
+    if member.journal.state.fetch_since:
+        return math.inf
     fetch = member.journal.last(records.Fetch)
-    return math.inf if member.journal.state.fetch_since else fetch.time + fetch.seconds if fetch else 0.0
+    return fetch.time + fetch.seconds if fetch else 0.0
 
 
 def _is_mostly_own_code(timed: records.Phases) -> bool:
